@@ -1,0 +1,89 @@
+#include "base/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MAX_RECORDS 1024
+
+struct queued_record {
+    struct list node;
+    pyxfer_log_record record;
+};
+
+void log_init(struct log *log, enum log_level level, bool queues)
+{
+    *log = (struct log){.lock = PTHREAD_MUTEX_INITIALIZER, .level = level, .queues = queues};
+    list_init(&log->records);
+}
+
+void log_close(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    log->closed = true;
+    beacon_set(&log->beacon, true);
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_free(struct log *log)
+{
+    LIST_EACH (queued, &log->records, struct queued_record, node)
+        free(queued);
+    beacon_free(&log->beacon);
+}
+
+static void enqueue(struct log *log, const pyxfer_log_record *record)
+{
+    pthread_mutex_lock(&log->lock);
+    struct queued_record *queued = log->record_count < MAX_RECORDS ? malloc(sizeof *queued) : NULL;
+    if (queued) {
+        queued->record = *record;
+        list_append(&log->records, &queued->node);
+        log->record_count++;
+        beacon_set(&log->beacon, true);
+    }
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_write(struct log *log, enum log_level level, const char *format, ...)
+{
+    if (level < log->level)
+        return;
+    pyxfer_log_record record = {.size = sizeof record, .level = (int)level};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(record.text, sizeof record.text, format, arguments);
+    va_end(arguments);
+    /* Names come from peers and devices, and must not forge lines or drive a terminal. */
+    for (char *at = record.text; *at; at++)
+        if ((unsigned char)*at < ' ' || *at == '\x7f')
+            *at = '?';
+    static const char *const names[] = {"debug", "info", "warning", "error"};
+    if (log->queues)
+        enqueue(log, &record);
+    else
+        fprintf(stderr, "pyxfer %s: %s\n", names[level / LOG_DEBUG - 1], record.text);
+}
+
+bool log_take(struct log *log, pyxfer_log_record *record)
+{
+    pthread_mutex_lock(&log->lock);
+    struct queued_record *queued = LIST_FRONT(&log->records, struct queued_record, node);
+    bool found = queued;
+    if (found) {
+        *record = queued->record;
+        list_remove(&queued->node);
+        free(queued);
+        beacon_set(&log->beacon, --log->record_count || log->closed);
+    }
+    pthread_mutex_unlock(&log->lock);
+    return found;
+}
+
+pyxfer_status log_fd(struct log *log, int *fd, struct error *error)
+{
+    pthread_mutex_lock(&log->lock);
+    pyxfer_status status = beacon_fd(&log->beacon, fd, error);
+    pthread_mutex_unlock(&log->lock);
+    return status;
+}

@@ -1,0 +1,40 @@
+/* GPU memory, as the core sees it. Any thread may call these, and keeps its current context.
+ * None of them starts CUDA in a process that has not. */
+#pragma once
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "memory/memory.h"
+
+/* One engine's streams, kernels and pinned buffers. It holds nothing until a GPU is used. */
+struct devices;
+
+struct devices *devices_open(const struct settings *settings, struct log *log); /* NULL: no memory */
+/* Called last, with no lock held. It makes the device_after() calls that are still owed. */
+void devices_close(struct devices *devices);
+
+/* Whether any address might be a GPU's. Cheap. */
+bool device_in_use(void);
+
+/* Fills `place` for GPU memory, and leaves it alone for any other. Errors: INVALID if the range
+ * starts on a GPU but is not all mapped there. */
+pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
+                            struct error *error);
+
+/* Makes all that copies on this GPU will need, so that they allocate nothing. Cheap to repeat. */
+pyxfer_status device_prepare(struct devices *devices, const struct place *place,
+                             struct error *error);
+
+/* Waits for a stream or an event without blocking. `place` is that of the transfer's GPU memory,
+ * or NULL. Returns OK if the work is done already, or PENDING, and then calls `ready` once, with
+ * NULL or a failure, from a thread that holds no lock and is in no driver call. */
+pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
+                           uint64_t handle, void (*ready)(void *, const struct error *),
+                           void *argument, struct error *error);
+
+/* Makes what NICs have written to this engine's GPUs visible to their next kernels. */
+pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error);
+
+/* Writes the member "cuda" of a host's survey. */
+void device_survey(struct json *json);

@@ -1,0 +1,61 @@
+/* What an address is, and a list of such addresses as a stream of bytes. */
+#pragma once
+
+#include "base/error.h"
+#include "base/util.h"
+
+#include <sys/uio.h>
+
+/* Where memory lives. It travels to peers, and has no padding: equal places compare equal by
+ * memcmp, and memory in equal places takes the same rails. */
+struct place {
+    uint8_t kind;      /* a pyxfer_memory */
+    uint8_t shareable; /* GPU memory that another process can map */
+    int16_t numa_node; /* -1 if unknown */
+    uint8_t uuid[16];  /* the GPU's; ordinals differ between processes */
+    char pci[16];      /* the GPU's address as sysfs spells it, such as "0000:3b:00.0" */
+};
+
+#define MAX_TRANSPORTS 4
+
+/* A range of this process's memory that transfers may use. */
+struct memory {
+    char *address;
+    uint64_t length;
+    uint32_t access; /* pyxfer_access bits */
+    struct place place;
+    /* Each transport's own state. Memory that was never registered has none, is not shareable,
+     * and its range means nothing. */
+    void *attachments[MAX_TRANSPORTS];
+};
+
+/* Says which memory some consecutive spans lie in. */
+struct span_group {
+    const struct memory *memory;
+    const struct iovec *end; /* just past its last span */
+};
+
+/* Scattered bytes, consumed from the front. No span is empty, and all lie in one place. */
+struct spans {
+    struct iovec *next; /* changed in place as it is consumed */
+    size_t count, bytes;
+    const struct span_group *groups; /* only for user data, else NULL */
+    bool on_device;
+    bool streaming; /* part of a transfer too large to be worth keeping in the cache */
+    bool filler;    /* host bytes that only stand in for user data that was withdrawn */
+};
+
+static inline struct spans spans_of(struct iovec *span)
+{
+    return (struct spans){.next = span, .count = 1, .bytes = span->iov_len};
+}
+
+void spans_skip(struct spans *spans, size_t bytes);
+
+/* Both consume `bytes` of host spans. Scattered bytes are visible to other threads on return. */
+void host_gather(struct spans *spans, void *to, size_t bytes);
+void host_scatter(struct spans *spans, const void *from, size_t bytes);
+
+/* Finds the place of a range. Errors: INVALID if it is not mapped. */
+pyxfer_status memory_locate(const void *address, uint64_t length, struct place *place,
+                            struct error *error);

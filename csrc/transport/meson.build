@@ -1,0 +1,3 @@
+subdir('stream')
+subdir('verbs')
+subdir('cuda_ipc')

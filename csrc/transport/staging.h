@@ -1,0 +1,22 @@
+/* Moves spans on a GPU through a pipe that takes only host memory, by way of pinned buffers. */
+#pragma once
+
+#include "transport/transport.h"
+
+/* The most in a slice of GPU memory: more than for host memory, as each launch may have to wait. */
+#define STAGED_SLICE_BYTES (4 * MIB)
+
+/* One direction of one pipe, from the first byte of a slice to its last. NULL between slices. */
+struct staging;
+
+/* These act like the pipe's own send() and receive(), and get the same spans until the slice ends.
+ * They return the bytes that crossed the pipe, and may consume the spans earlier or later than
+ * that. The GPU is done with the spans on each return, and the call that receives the last byte
+ * leaves all of them visible. */
+ssize_t staging_send(struct devices *devices, struct staging **staging, struct pipe *pipe,
+                     struct spans *spans);
+ssize_t staging_receive(struct devices *devices, struct staging **staging, struct pipe *pipe,
+                        struct spans *spans);
+
+/* Drops what is buffered, when a slice is given up part of the way. Accepts a NULL *staging. */
+void staging_abandon(struct devices *devices, struct staging **staging);

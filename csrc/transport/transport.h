@@ -1,0 +1,186 @@
+/* What a transport is: mechanism, and its limits. Choice, striping, retry, deadlines, framing and
+ * fences are the core's.
+ *
+ * A transport gives pipes: reliable, ordered byte streams that never block. The core runs one
+ * protocol over all of them, starting with a handshake that is also the probe. A pipe that can
+ * reach the peer's memory by itself adds post() and reap(). One thread at a time uses a pipe,
+ * though not always the same one.
+ */
+#pragma once
+
+#include "base/codec.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "memory/device.h"
+#include "memory/memory.h"
+
+#include <sys/socket.h>
+
+#define MAX_END_NAME 64
+#define MAX_PATHS 1024     /* in one plan */
+#define MAX_ENDS 64        /* NICs on one side of a plan */
+#define MAX_LISTENERS 64   /* of one transport */
+#define MAX_BLOB (48 * KIB) /* an offer, an introduction or a region's keys */
+
+/* What a path costs: the core uses the cheapest that work. Add up to 99 for distance. */
+enum cost {
+    COST_DEVICE_TO_DEVICE = 0,
+    COST_SHARED_MEMORY = 100,
+    COST_RDMA = 200,
+    COST_STAGED = 300, /* GPU memory through pinned host memory */
+    COST_TCP = 500,
+    COST_IMPOSSIBLE = 1000,
+};
+
+/* A peer's region. The blobs are what its transports' publish() wrote, and are untrusted. */
+struct remote_memory {
+    uint64_t address, length;
+    struct place place;
+    struct bytes keys[MAX_TRANSPORTS];
+};
+
+/* One slice of a transfer, checked and expanded, with neighbours merged. */
+struct pieces {
+    struct spans local;
+    const uint64_t *remote_offsets;             /* one for each span */
+    size_t group_count;                         /* of local.groups */
+    const struct remote_memory *const *remotes; /* one for each group */
+    bool writes;
+    bool needs_flush; /* post() sets it if the bytes show only after the target flushes its GPUs */
+};
+
+enum posting {
+    POST_DONE,     /* all are with the NIC, and reap() will count the slice */
+    POST_PARTLY,   /* no room: the same pieces come again, before any others */
+    POST_DECLINED, /* none was posted: they go through the stream */
+    POST_FAILED,
+};
+
+struct pipe {
+    const struct pipe_ops *ops;
+    int fd;        /* for epoll; the same for the pipe's whole life */
+    int numa_node; /* where its worker should run, or -1 */
+    char local_name[MAX_END_NAME], remote_name[MAX_END_NAME]; /* the NICs or the addresses */
+    char detail[2 * MAX_END_NAME];                            /* what was chosen: GIDs, MTU */
+    struct error error;                                       /* set by an operation that fails */
+};
+
+/* An operation that returns -1, or POST_FAILED, has set pipe->error, and only close() follows. */
+struct pipe_ops {
+    /* Both consume what they can of the spans, up to about a megabyte, and return how many bytes.
+     * They are done with those bytes on return, unless the transport `lends`. */
+    ssize_t (*send)(struct pipe *pipe, struct spans *spans);
+    ssize_t (*receive)(struct pipe *pipe, struct spans *spans);
+    /* send() may hold bytes back until this. Returns 1 when none is left, else 0. */
+    int (*flush)(struct pipe *pipe);
+    /* Nobody will poll for a while. Returns the epoll events on `fd` that mean "look again", or 0
+     * if there is work already. `sending` asks to hear of room, too. */
+    int (*sleep)(struct pipe *pipe, bool sending);
+    /* Optional: polling starts again, so keep `fd` quiet. `signalled` says that it is readable,
+     * and may come at any time. Without this the core takes `fd` out of epoll instead. */
+    int (*wake)(struct pipe *pipe, bool signalled);
+    /* On return the pipe and its NIC touch no memory any more, at this end. */
+    void (*close)(struct pipe *pipe);
+
+    /* Optional, for pipes that find each other through the core. introduce() is polled until it
+     * returns 1, having written a blob. The dialler's blob goes to the target's answer(), and the
+     * answering pipe's blob to the dialler's meet(). Until then send() and receive() return 0. */
+    int (*introduce)(struct pipe *pipe, struct writer *blob);
+    int (*meet)(struct pipe *pipe, struct bytes blob);
+
+    /* Optional, one-sided. post() may consume the pieces, unless it declines. reap() returns how
+     * many more posted slices, oldest first, are now complete at their destination. */
+    enum posting (*post)(struct pipe *pipe, struct pieces *pieces);
+    int (*reap)(struct pipe *pipe);
+};
+
+/* A candidate rail. Of the paths that cost the same, the core dials just enough, in the plan's
+ * order, to use every NIC at both ends, and turns to the rest when those fail or are slow. */
+struct path {
+    unsigned local_end, remote_end; /* the NICs, each below MAX_ENDS */
+    unsigned lane;                  /* further pipes between the same NICs follow lane 0 */
+    unsigned variants;              /* ways to dial it, such as GIDs; at least 1 */
+    char local_name[MAX_END_NAME], remote_name[MAX_END_NAME];
+};
+
+/* The paths to one peer. It outlives the pipes dialled from it. */
+struct plan {
+    size_t count;
+    struct path *paths;
+};
+
+/* All of it outlives the transport. */
+struct transport_context {
+    const struct settings *settings;
+    struct log *log;
+    struct devices *devices;
+    unsigned slot; /* the transport's position in `attachments` and `keys` */
+    unsigned workers;
+};
+
+/* The head of a transport's own state. */
+struct transport {
+    const struct transport_ops *ops;
+    struct transport_context context;
+    /* Descriptors that the core watches, to call attend() when one is readable. */
+    int listeners[MAX_LISTENERS];
+    size_t listener_count;
+};
+
+/* Any thread may call these. Those marked "quick" run under the engine's lock. */
+struct transport_ops {
+    const char *name; /* in settings and on the wire */
+    size_t slice_bytes, slice_pieces; /* the most in one slice; at most 1 GiB and 1 Mi */
+    bool one_sided;      /* its pipes have post() */
+    bool carries_device; /* its pipes take spans on a GPU; for others the core stages them */
+    bool lends;          /* the receiver copies from the sender's memory, after send() returns */
+
+    /* NO_PATH says why this host cannot use it. Any other failure stops the engine's start. */
+    pyxfer_status (*open)(const struct transport_context *context, struct transport **transport,
+                          struct error *error);
+    void (*close)(struct transport *transport);
+
+    /* Quick. Writes what a peer needs to make a plan. */
+    void (*offer)(struct transport *transport, struct writer *offer);
+    /* Quick. `dialled` is the address at which the peer answered. NO_PATH says why there is none. */
+    pyxfer_status (*plan)(struct transport *transport, struct bytes offer,
+                          const struct sockaddr_storage *dialled, struct plan **plan,
+                          struct error *error);
+    void (*forget)(struct plan *plan);
+    /* Quick. The core remembers the answer for the two places. Before any transfer it asks about
+     * host memory with no attachments and no keys. */
+    unsigned (*cost)(struct transport *transport, const struct plan *plan, size_t path,
+                     const struct memory *local, const struct remote_memory *remote);
+
+    /* None of these three may wait for the network: a pipe connects while the core polls it. */
+    pyxfer_status (*dial)(struct transport *transport, const struct plan *plan, size_t path,
+                          unsigned variant, struct pipe **pipe, struct error *error);
+    /* Optional. OK with no pipe is fine. After a failure the core leaves `fd` alone for a while. */
+    pyxfer_status (*attend)(struct transport *transport, int fd, struct pipe **pipe,
+                            struct error *error);
+    /* Optional: see introduce(). */
+    pyxfer_status (*answer)(struct transport *transport, struct bytes blob, struct pipe **pipe,
+                            struct error *error);
+
+    /* Optional, all four or none, for transports with state for each region. attach() may be slow,
+     * and leaves its state in memory->attachments. When detach() returns, peers cannot write the
+     * memory; it may give STILL_MAPPED. publish() and explain() are quick: the first writes the
+     * keys for peers, the second gives the route, its reason and a remedy, or NULL. */
+    pyxfer_status (*attach)(struct transport *transport, struct memory *memory,
+                            struct error *error);
+    pyxfer_status (*detach)(struct transport *transport, struct memory *memory,
+                            struct error *error);
+    void (*publish)(struct transport *transport, const struct memory *memory, struct writer *keys);
+    const char *(*explain)(struct transport *transport, const struct memory *memory);
+
+    /* Optional. report() is quick, and adds members to the transport's object in the engine's
+     * report. survey() adds members to a host's survey. */
+    void (*report)(struct transport *transport, struct json *json);
+    void (*survey)(const struct settings *settings, struct json *json);
+};
+
+/* Every transport, the most preferred first. */
+extern const struct transport_ops *const transport_table[MAX_TRANSPORTS];
+
+extern const struct transport_ops cuda_ipc_transport, shm_transport, verbs_transport, tcp_transport;
