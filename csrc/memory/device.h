@@ -33,6 +33,21 @@ pyxfer_status device_after(struct devices *devices, const struct place *place, b
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error);
 
+/* Before a NIC registers GPU memory: makes the application's synchronous copies to it finish before
+ * they return, so that the NIC never reads ahead of them. */
+void device_admit_nics(const struct memory *memory);
+
+/* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf starts
+ * at `address` rounded down to a host page. Errors: DEVICE, with the reason. */
+pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
+                                   int *fd, struct error *error);
+
+/* What to change about this memory's allocator if NICs refuse it; NULL if it is not to blame. */
+const char *device_allocator_remedy(const void *address);
+
+/* Whether what a NIC writes to this GPU shows only after device_flush_remote_writes(). */
+bool device_needs_flush(const struct place *place);
+
 /* Makes what NICs have written to this engine's GPUs visible to their next kernels. */
 pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error);
 

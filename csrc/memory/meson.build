@@ -1,1 +1,2 @@
 c_sources += files()
+subdir('cuda')

@@ -1,1 +1,1 @@
-c_sources += files()
+c_sources += files('transport.c', '../staging.c')

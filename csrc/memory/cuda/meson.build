@@ -1,0 +1,1 @@
+c_sources += files('device.c')
