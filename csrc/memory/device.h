@@ -17,10 +17,13 @@ void devices_close(struct devices *devices);
 /* Whether any address might be a GPU's. Cheap. */
 bool device_in_use(void);
 
-/* Fills `place` for GPU memory, and leaves it alone for any other. Errors: INVALID if the range
- * starts on a GPU but is not all mapped there. */
+/* Fills `place` for GPU memory, bar `shareable`, and leaves it alone for any other, pinned memory
+ * included. Errors: INVALID if the range starts on a GPU but is not all mapped there. */
 pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
                             struct error *error);
+
+/* This process's number for the GPU at a place, or -1. Cheap. */
+int device_ordinal(const struct place *place);
 
 /* Makes all that copies on this GPU will need, so that they allocate nothing. Cheap to repeat. */
 pyxfer_status device_prepare(struct devices *devices, const struct place *place,

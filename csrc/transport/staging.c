@@ -1,20 +1,141 @@
+/* A pinned buffer is held only during a call, so a peer that stalls holds none. What was packed
+ * for it stays in the buffer until someone else needs that, and is then packed again. */
 #include "transport/staging.h"
 
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include "memory/cuda/copier.h"
+
+#include <stdlib.h>
+
+/* The wire works on one part of a buffer while the GPU works on another. */
+#define FIRST_SENT_PART (512 * KIB)
+#define RECEIVED_PART MIB
+
+_Static_assert(STAGED_SLICE_BYTES <= COPIER_BUFFER_BYTES, "a slice is packed in one go");
+
+/* Bytes that were packed and that the pipe has not taken yet. */
+struct staging {
+    uint64_t ticket;
+    struct iovec unsent;
+};
+
+static struct copier *take(struct devices *devices, const struct spans *spans, uint64_t ticket,
+                           struct error *error)
+{
+    struct copier_pool *pool = device_copiers(devices, &spans->groups->memory->place, error);
+    return pool ? copier_take(pool, ticket, error) : NULL;
+}
+
+/* A position in spans, which leaves them as they are. */
+struct cursor {
+    const struct iovec *span;
+    size_t offset;
+};
+
+/* Lists the copies between the next bytes of the spans and `packed`. */
+static void list_copies(struct copier *copier, struct cursor *cursor, struct iovec packed,
+                        bool packs)
+{
+    for (size_t done = 0; done < packed.iov_len;) {
+        size_t bytes = MIN(cursor->span->iov_len - cursor->offset, packed.iov_len - done);
+        CUdeviceptr device = (uintptr_t)cursor->span->iov_base + cursor->offset;
+        CUdeviceptr host = (uintptr_t)packed.iov_base + done;
+        copier_add(copier, packs ? host : device, packs ? device : host, bytes);
+        done += bytes;
+        cursor->offset += bytes;
+        if (cursor->offset == cursor->span->iov_len)
+            *cursor = (struct cursor){cursor->span + 1, 0};
+    }
+}
+
+/* Sends or receives until `part` is done or the pipe has to wait. Returns the bytes, or -1. */
+static ssize_t pump(ssize_t (*operation)(struct pipe *, struct spans *), struct pipe *pipe,
+                    struct iovec part)
+{
+    size_t length = part.iov_len;
+    struct spans spans = spans_of(&part);
+    ssize_t moved = 1;
+    while (spans.bytes && moved > 0)
+        moved = operation(pipe, &spans);
+    return moved < 0 ? -1 : (ssize_t)(length - spans.bytes);
+}
+
+/* Packs all, and sends the first part while the GPU is busy with the rest. */
+static ssize_t pack(struct copier *copier, struct pipe *pipe, const struct spans *spans,
+                    size_t bytes)
+{
+    struct cursor cursor = {spans->next, 0};
+    struct iovec first = {copier->buffer, bytes >= 2 * FIRST_SENT_PART ? FIRST_SENT_PART : 0};
+    struct iovec rest = {copier->buffer + first.iov_len, bytes - first.iov_len};
+    if (first.iov_len) {
+        list_copies(copier, &cursor, first, true);
+        copier_mark(copier);
+    }
+    list_copies(copier, &cursor, rest, true);
+    copier_launch(copier);
+    return first.iov_len && copier_reach_mark(copier) ? pump(pipe->ops->send, pipe, first) : 0;
+}
+
+static struct iovec after(struct iovec span, size_t bytes)
+{
+    return (struct iovec){(char *)span.iov_base + bytes, span.iov_len - bytes};
+}
 
 ssize_t staging_send(struct devices *devices, struct staging **staging, struct pipe *pipe,
                      struct spans *spans)
 {
-    error_set(&pipe->error, PYXFER_DEVICE, "this process has not started CUDA");
-    return -1;
+    struct staging state = *staging ? **staging : (struct staging){0};
+    struct copier *copier = take(devices, spans, state.ticket, &pipe->error);
+    if (!copier)
+        return -1;
+    ssize_t sent = 0;
+    if (copier->ticket != state.ticket) {
+        size_t bytes = MIN(spans->bytes, COPIER_BUFFER_BYTES);
+        state = (struct staging){copier->ticket, {copier->buffer, bytes}};
+        sent = pack(copier, pipe, spans, bytes);
+    }
+    if (sent >= 0 && copier_finish(copier)) {
+        ssize_t more = pump(pipe->ops->send, pipe, after(state.unsent, (size_t)sent));
+        sent = more < 0 ? -1 : sent + more;
+    }
+    bool keep = sent >= 0 && (size_t)sent < state.unsent.iov_len;
+    if (copier_return(copier, keep, &pipe->error) || sent < 0)
+        return -1;
+
+    spans_skip(spans, (size_t)sent);
+    if (!keep)
+        staging_abandon(devices, staging);
+    else if (*staging || (*staging = malloc(sizeof **staging))) /* or else it is packed again */
+        **staging = (struct staging){state.ticket, after(state.unsent, (size_t)sent)};
+    return sent;
 }
 
 ssize_t staging_receive(struct devices *devices, struct staging **staging, struct pipe *pipe,
                         struct spans *spans)
 {
-    return staging_send(devices, staging, pipe, spans);
+    (void)staging; /* all that arrives is unpacked before the return */
+    struct copier *copier = take(devices, spans, 0, &pipe->error);
+    if (!copier)
+        return -1;
+    struct cursor cursor = {spans->next, 0};
+    size_t wanted = MIN(spans->bytes, COPIER_BUFFER_BYTES), received = 0;
+    ssize_t more = 0;
+    do {
+        struct iovec part = {copier->buffer + received, MIN(wanted - received, RECEIVED_PART)};
+        more = pump(pipe->ops->receive, pipe, part);
+        part.iov_len = (size_t)MAX(more, 0);
+        list_copies(copier, &cursor, part, false);
+        copier_launch(copier);
+        received += part.iov_len;
+    } while (more > 0 && received < wanted);
+    if (copier_return(copier, false, &pipe->error) || more < 0)
+        return -1;
+    spans_skip(spans, received);
+    return (ssize_t)received;
 }
 
 void staging_abandon(struct devices *devices, struct staging **staging)
 {
+    (void)devices;
+    free(*staging);
+    *staging = NULL;
 }

@@ -10,9 +10,8 @@
 struct staging;
 
 /* These act like the pipe's own send() and receive(), and get the same spans until the slice ends.
- * They return the bytes that crossed the pipe, and may consume the spans earlier or later than
- * that. The GPU is done with the spans on each return, and the call that receives the last byte
- * leaves all of them visible. */
+ * They consume the bytes that crossed the pipe, and return how many. On each return the GPU is done
+ * with the spans, and all that was received is visible. */
 ssize_t staging_send(struct devices *devices, struct staging **staging, struct pipe *pipe,
                      struct spans *spans);
 ssize_t staging_receive(struct devices *devices, struct staging **staging, struct pipe *pipe,

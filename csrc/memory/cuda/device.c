@@ -1,83 +1,232 @@
 #include "memory/device.h"
 
-#include <stdlib.h>
+#include "memory/cuda/copier.h"
+#include "memory/cuda/watcher.h"
 
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 struct devices {
+    const struct settings *settings;
     struct log *log;
+    struct watcher watcher;
+    pthread_mutex_t preparing;
+    struct copier_pool *_Atomic pools[MAX_GPUS];
 };
-
-static pyxfer_status no_gpu(struct error *error)
-{
-    return error_set(error, PYXFER_DEVICE, "this process has not started CUDA");
-}
 
 struct devices *devices_open(const struct settings *settings, struct log *log)
 {
-    return calloc(1, sizeof(struct devices));
+    struct devices *devices = calloc(1, sizeof *devices);
+    if (!devices)
+        return NULL;
+    devices->settings = settings;
+    devices->log = log;
+    watcher_init(&devices->watcher);
+    pthread_mutex_init(&devices->preparing, NULL);
+    return devices;
 }
 
 void devices_close(struct devices *devices)
 {
+    watcher_close(&devices->watcher);
+    for (size_t ordinal = 0; ordinal < MAX_GPUS; ordinal++)
+        if (devices->pools[ordinal])
+            copier_pool_close(devices->pools[ordinal]);
+    pthread_mutex_destroy(&devices->preparing);
     free(devices);
 }
 
 bool device_in_use(void)
 {
-    return false;
+    return !cuda_absence();
 }
 
 pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
                             struct error *error)
 {
+    CUdeviceptr start = (uintptr_t)address, at = start;
+    struct gpu *gpu = gpu_holding(start);
+    CUstreamCaptureMode mode;
+    if (!gpu)
+        return PYXFER_OK;
+    if (gpu_enter(gpu, &mode, error))
+        return error->status;
+    /* Memory from the virtual-memory API is many mappings, and may have holes. */
+    CUdeviceptr base = 0;
+    size_t size = 0;
+    while (cuda.cuMemGetAddressRange_v2(&base, &size, at) == CUDA_SUCCESS && base + size > at) {
+        at = base + size;
+        if (at - start >= length || gpu_holding(at) != gpu)
+            break;
+    }
+    gpu_leave(mode);
+    if (at - start < length)
+        return error_set(error, PYXFER_INVALID,
+                         "only %llu of the %" PRIu64 " bytes at %p are allocated on GPU %u",
+                         at - start, length, address, gpu->ordinal);
+    *place = gpu->place;
     return PYXFER_OK;
+}
+
+int device_ordinal(const struct place *place)
+{
+    const struct gpu *gpu = gpu_in(place);
+    return gpu ? (int)gpu->ordinal : -1;
+}
+
+struct copier_pool *device_copiers(struct devices *devices, const struct place *place,
+                                   struct error *error)
+{
+    struct gpu *gpu = gpu_in(place);
+    if (!gpu) {
+        error_set(error, PYXFER_DEVICE, "the CUDA driver has shut down in this process");
+        return NULL;
+    }
+    struct copier_pool *pool = devices->pools[gpu->ordinal];
+    if (pool)
+        return pool;
+    pthread_mutex_lock(&devices->preparing);
+    pool = devices->pools[gpu->ordinal];
+    if (!pool && !copier_pool_open(gpu, devices->settings, devices->log, &pool, error))
+        devices->pools[gpu->ordinal] = pool;
+    pthread_mutex_unlock(&devices->preparing);
+    return pool;
 }
 
 pyxfer_status device_prepare(struct devices *devices, const struct place *place,
                              struct error *error)
 {
-    return no_gpu(error);
+    return device_copiers(devices, place, error) ? PYXFER_OK : error->status;
 }
 
 pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error)
 {
-    return no_gpu(error);
+    const char *absence = cuda_absence();
+    if (absence)
+        return error_set(error, PYXFER_INVALID, "cannot wait for a stream or event: %s", absence);
+    return watcher_add(&devices->watcher, place ? gpu_in(place) : NULL, is_event,
+                       (void *)(uintptr_t)handle, ready, argument, error);
 }
 
 void device_admit_nics(const struct memory *memory)
 {
+    CUstreamCaptureMode mode;
+    struct error ignored;
+    if (gpu_enter(gpu_in(&memory->place), &mode, &ignored))
+        return;
+    unsigned yes = 1, flags = 0;
+    CUresult result = cuda.cuPointerSetAttribute(&yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                                                 (uintptr_t)memory->address);
+    /* For memory from the virtual-memory API there is only a flag for the whole context. */
+    if (result == CUDA_ERROR_NOT_SUPPORTED && cuda.cuCtxSetFlags &&
+        cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS)
+        cuda.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+    gpu_leave(mode);
 }
 
 pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
                                    int *fd, struct error *error)
 {
-    return no_gpu(error);
+    struct gpu *gpu = gpu_in(place);
+    if (gpu && !gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
+        return error_set(error, PYXFER_DEVICE,
+                         "the GPU's driver has no dma-buf, which needs NVIDIA's open kernel "
+                         "modules, a data-center GPU and Linux 5.12 or later");
+    CUstreamCaptureMode mode;
+    if (gpu_enter(gpu, &mode, error))
+        return error->status;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), before = (uintptr_t)address % page;
+    CUresult result = cuda.cuMemGetHandleForAddressRange(fd, (uintptr_t)address - before,
+                                                         roundup(before + length, page),
+                                                         CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    gpu_leave(mode);
+    return cuda_check(result, "export the memory as a dma-buf", error);
 }
 
 const char *device_allocator_remedy(const void *address)
 {
-    return NULL;
+    CUstreamCaptureMode mode;
+    struct error ignored;
+    CUdeviceptr pointer = (uintptr_t)address;
+    if (gpu_enter(gpu_holding(pointer), &mode, &ignored))
+        return NULL;
+    const char *remedy = NULL;
+    CUmemGenericAllocationHandle handle = 0;
+    if (pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_IS_MANAGED)) {
+        remedy = "this is managed memory: allocate it with cudaMalloc";
+    } else if (pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)) {
+        remedy = "this memory is from cudaMallocAsync: take backend:cudaMallocAsync out of "
+                 "PYTORCH_CUDA_ALLOC_CONF, or allocate it with cudaMalloc";
+    } else if (cuda.cuMemRetainAllocationHandle(&handle, (void *)address) == CUDA_SUCCESS) {
+        cuda.cuMemRelease(handle);
+        remedy = "this memory is from the virtual-memory API: take expandable_segments:True out of "
+                 "PYTORCH_CUDA_ALLOC_CONF, or create it with gpuDirectRDMACapable and a POSIX "
+                 "handle type";
+    }
+    gpu_leave(mode);
+    return remedy;
 }
 
 bool device_needs_flush(const struct place *place)
 {
-    return false;
+    const struct gpu *gpu = gpu_in(place);
+    return gpu && gpu->needs_flush;
 }
 
 pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error)
 {
+    for (unsigned ordinal = 0; ordinal < MAX_GPUS; ordinal++) {
+        if (!devices->pools[ordinal] || !gpu_at(ordinal)->needs_flush)
+            continue;
+        CUstreamCaptureMode mode;
+        if (gpu_enter(gpu_at(ordinal), &mode, error))
+            return error->status;
+        CUresult result =
+            cuda.cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+        gpu_leave(mode);
+        if (cuda_check(result, "flush a NIC's writes to the GPU", error))
+            return error->status;
+    }
     return PYXFER_OK;
+}
+
+static void survey_gpu(const struct gpu *gpu, struct json *json)
+{
+    char name[256] = "", uuid[48] = "GPU", *end = uuid + 3;
+    cuda.cuDeviceGetName(name, sizeof name - 1, gpu->device);
+    for (size_t at = 0; at < sizeof gpu->place.uuid; at++) {
+        bool dash = at == 0 || at == 4 || at == 6 || at == 8 || at == 10;
+        end += snprintf(end, 4, "%s%02x", dash ? "-" : "", gpu->place.uuid[at]);
+    }
+    json_begin_object(json, NULL);
+    json_uint(json, "ordinal", gpu->ordinal);
+    json_text(json, "name", name);
+    json_text(json, "uuid", uuid);
+    json_text(json, "pci", gpu->place.pci);
+    json_bool(json, "dma_buf", gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED));
+    json_bool(json, "gpu_direct",
+              gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED));
+    json_bool(json, "needs_flush", gpu->needs_flush);
+    json_end_object(json);
 }
 
 void device_survey(struct json *json)
 {
+    const char *absence = cuda_absence();
+    int version = 0;
     json_begin_object(json, "cuda");
-    json_bool(json, "available", false);
-    json_text(json, "reason", "this process has not started CUDA");
+    json_bool(json, "available", !absence);
+    json_text(json, "reason", absence);
+    if (!absence && cuda.cuDriverGetVersion(&version) == CUDA_SUCCESS)
+        json_int(json, "driver_version", version);
     json_begin_array(json, "gpus");
+    for (unsigned ordinal = 0; ordinal < gpu_count(); ordinal++)
+        survey_gpu(gpu_at(ordinal), json);
     json_end_array(json);
     json_end_object(json);
 }

@@ -1,1 +1,1 @@
-c_sources += files('device.c')
+c_sources += files('copier.c', 'device.c', 'driver.c', 'gpu.c', 'share.c', 'watcher.c')

@@ -1,0 +1,45 @@
+/* GPU memory in two processes at once: one exports it, and the other imports it. */
+#pragma once
+
+#include "memory/cuda/gpu.h"
+
+enum sharing {
+    SHARED_BY_HANDLE,  /* cudaMalloc's memory: one IPC handle names the whole allocation */
+    SHARED_BY_CHUNKS,  /* the virtual-memory API's: a file descriptor for each mapping */
+    SHARED_BY_ADDRESS, /* the importer is the same process, which cannot open its own exports */
+};
+
+/* What an importer is told. The memory is `length` bytes at `offset` in a span that starts at
+ * `base` in its owner: the allocation, or the chunks that it touches. */
+struct share {
+    uint64_t sharing;
+    uint64_t base, span, offset, length;
+    CUipcMemHandle handle;
+};
+
+/* Finds out by trying how memory can be shared. Errors: DEVICE, with the reason. */
+pyxfer_status share_export(const struct memory *memory, struct share *share, struct error *error);
+
+/* Exports the chunk that starts `at` bytes into the span, as a descriptor to close(). */
+pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd, uint64_t *bytes,
+                                 struct error *error);
+
+/* Another process's memory in this one. Fill in `share`, which is untrusted, and zero the rest. */
+struct import {
+    struct share share;
+    CUdeviceptr reservation;
+    uint64_t *chunk_ends; /* in the span, of those mapped so far */
+    size_t chunk_count;
+    CUdeviceptr spans[MAX_GPUS]; /* where each GPU sees the span, or 0 */
+};
+
+/* Maps the next chunk. The caller keeps `fd`. */
+pyxfer_status import_chunk(struct import *import, int fd, uint64_t bytes, struct error *error);
+bool import_is_whole(const struct import *import);
+
+/* Gives the address at which `gpu`, which is entered, can read all `share.length` bytes. */
+pyxfer_status import_address(struct import *import, const struct gpu *gpu, CUdeviceptr *address,
+                             struct error *error);
+
+/* No copy may be using it. */
+void import_close(struct import *import);
