@@ -1,1 +1,14 @@
-c_sources += files('beacon.c', 'codec.c', 'error.c', 'json.c', 'log.c', 'process.c', 'settings.c', 'text.c')
+c_sources += files(
+  'address.c',
+  'beacon.c',
+  'codec.c',
+  'error.c',
+  'histogram.c',
+  'interfaces.c',
+  'json.c',
+  'log.c',
+  'map.c',
+  'process.c',
+  'settings.c',
+  'text.c',
+)

@@ -1,1 +1,1 @@
-c_sources += files()
+c_sources += files('channel.c', 'descriptors.c', 'handshake.c', 'secret.c', 'wire.c')

@@ -16,6 +16,8 @@ struct place {
     char pci[16];      /* the GPU's address as sysfs spells it, such as "0000:3b:00.0" */
 };
 
+#define HOST_PLACE ((struct place){.kind = PYXFER_HOST, .numa_node = -1})
+
 #define MAX_TRANSPORTS 4
 
 /* A range of this process's memory that transfers may use. */
@@ -56,6 +58,12 @@ void spans_skip(struct spans *spans, size_t bytes);
 void host_gather(struct spans *spans, void *to, size_t bytes);
 void host_scatter(struct spans *spans, const void *from, size_t bytes);
 
-/* Finds the place of a range. Errors: INVALID if it is not mapped. */
+bool memory_is_mapped(uint64_t address, uint64_t length);
+
+/* By a few samples; -1 if they differ. */
+int host_numa_node(const char *address, uint64_t length);
+
+/* Finds the place of a range, bar the NUMA node of host memory.
+ * Errors: INVALID if it is not mapped. */
 pyxfer_status memory_locate(const void *address, uint64_t length, struct place *place,
                             struct error *error);

@@ -1,2 +1,2 @@
-c_sources += files()
+c_sources += files('host.c', 'memory.c')
 subdir('cuda')

@@ -18,9 +18,9 @@
 #include <sys/socket.h>
 
 #define MAX_END_NAME 64
-#define MAX_PATHS 1024     /* in one plan */
-#define MAX_ENDS 64        /* NICs on one side of a plan */
-#define MAX_LISTENERS 64   /* of one transport */
+#define MAX_PATHS 1024      /* in one plan */
+#define MAX_ENDS 64         /* NICs on one side of a plan */
+#define MAX_LISTENERS 64    /* of one transport */
 #define MAX_BLOB (48 * KIB) /* an offer, an introduction or a region's keys */
 
 /* What a path costs: the core uses the cheapest that work. Add up to 99 for distance. */
@@ -130,11 +130,12 @@ struct transport {
 
 /* Any thread may call these. Those marked "quick" run under the engine's lock. */
 struct transport_ops {
-    const char *name; /* in settings and on the wire */
+    const char *name;                 /* in settings and on the wire */
     size_t slice_bytes, slice_pieces; /* the most in one slice; at most 1 GiB and 1 Mi */
-    bool one_sided;      /* its pipes have post() */
-    bool carries_device; /* its pipes take spans on a GPU; for others the core stages them */
-    bool lends;          /* the receiver copies from the sender's memory, after send() returns */
+    bool one_sided;                   /* its pipes have post() */
+    bool carries_device;  /* its pipes take spans on a GPU; for others the core stages them */
+    bool lends;           /* the receiver copies from the sender's memory, after send() returns */
+    bool shares_listener; /* its pipes may arrive at the engine's own address */
 
     /* NO_PATH says why this host cannot use it. Any other failure stops the engine's start. */
     pyxfer_status (*open)(const struct transport_context *context, struct transport **transport,
@@ -143,7 +144,8 @@ struct transport_ops {
 
     /* Quick. Writes what a peer needs to make a plan. */
     void (*offer)(struct transport *transport, struct writer *offer);
-    /* Quick. `dialled` is the address at which the peer answered. NO_PATH says why there is none. */
+    /* Quick. `dialled` is the address at which the peer answered. NO_PATH says why there is none.
+     */
     pyxfer_status (*plan)(struct transport *transport, struct bytes offer,
                           const struct sockaddr_storage *dialled, struct plan **plan,
                           struct error *error);

@@ -1,1 +1,1 @@
-c_sources += files()
+c_sources += files('ring.c', 'shm.c', 'socket.c', 'tcp.c')

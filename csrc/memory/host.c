@@ -1,0 +1,106 @@
+/* Gathering from and scattering to host memory. */
+#include "memory/memory.h"
+
+#include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+/* Scattered pieces are bound by cache misses, and the hardware's prefetcher only helps once it is
+ * well inside a piece. So ask for the start of a later piece while copying this one. */
+#define PREFETCH_BYTES (2 * KIB)
+
+static inline void prefetch_ahead(const struct iovec *span, const struct iovec *end)
+{
+    size_t distance = MIN(PREFETCH_BYTES >> (63 - __builtin_clzll(span->iov_len)), 15) + 1;
+    if (distance >= (size_t)(end - span))
+        return;
+    const char *start = span[distance].iov_base;
+    size_t length = MIN(span[distance].iov_len, PREFETCH_BYTES);
+    for (size_t at = 0; at < length; at += CACHE_LINE)
+        __builtin_prefetch(start + at);
+}
+
+/* Copies `bytes` between the spans and `flat`, with `copy` inlined. */
+static inline __attribute__((always_inline)) void
+walk(struct spans *spans, char *flat, size_t bytes, bool prefetches,
+     void (*copy)(char *span, char *flat, size_t length))
+{
+    struct iovec *span = spans->next, *end = span + spans->count;
+    spans->bytes -= bytes;
+    for (; bytes && bytes >= span->iov_len; span++) {
+        size_t length = span->iov_len;
+        if (prefetches)
+            prefetch_ahead(span, end);
+        copy(span->iov_base, flat, length);
+        flat += length;
+        bytes -= length;
+    }
+    if (bytes) {
+        copy(span->iov_base, flat, bytes);
+        *span = (struct iovec){(char *)span->iov_base + bytes, span->iov_len - bytes};
+    }
+    spans->next = span;
+    spans->count = (size_t)(end - span);
+}
+
+static inline void copy_from_span(char *span, char *flat, size_t length)
+{
+    memcpy(flat, span, length);
+}
+
+static inline void copy_to_span(char *span, char *flat, size_t length)
+{
+    memcpy(span, flat, length);
+}
+
+void host_gather(struct spans *spans, void *to, size_t bytes)
+{
+    walk(spans, to, bytes, true, copy_from_span);
+}
+
+#ifdef __x86_64__
+/* Streaming stores do not first read the lines that they overwrite, which halves the traffic. */
+__attribute__((target("avx2"))) static inline void stream_to_span(char *span, char *flat,
+                                                                  size_t length)
+{
+    size_t at = MIN(-(uintptr_t)span % CACHE_LINE, length);
+    if (at)
+        memcpy(span, flat, at);
+    for (; at + CACHE_LINE <= length; at += CACHE_LINE) {
+        const __m256i *from = (const __m256i *)(flat + at);
+        __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
+        _mm256_stream_si256((__m256i *)(span + at), low);
+        _mm256_stream_si256((__m256i *)(span + at) + 1, high);
+    }
+    if (at < length)
+        memcpy(span + at, flat + at, length - at);
+}
+
+__attribute__((target("avx2"))) static void scatter_streaming(struct spans *spans, char *from,
+                                                              size_t bytes)
+{
+    walk(spans, from, bytes, false, stream_to_span);
+    _mm_sfence();
+}
+
+/* Lines that are only partly written must be read after all, and then prefetching does better. */
+static bool suits_streaming(const struct spans *spans)
+{
+    const struct iovec *sample = &spans->next[spans->count / 2];
+    return spans->streaming && __builtin_cpu_supports("avx2") &&
+           (spans->bytes / spans->count >= PREFETCH_BYTES ||
+            ((uintptr_t)sample->iov_base | sample->iov_len) % CACHE_LINE == 0);
+}
+#endif
+
+void host_scatter(struct spans *spans, const void *from, size_t bytes)
+{
+#ifdef __x86_64__
+    if (bytes && suits_streaming(spans)) {
+        scatter_streaming(spans, (char *)from, bytes);
+        return;
+    }
+#endif
+    walk(spans, (char *)from, bytes, true, copy_to_span);
+}

@@ -1,0 +1,56 @@
+#include "memory/memory.h"
+
+#include "memory/device.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <linux/mempolicy.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+void spans_skip(struct spans *spans, size_t bytes)
+{
+    spans->bytes -= bytes;
+    for (; bytes && bytes >= spans->next->iov_len; spans->next++, spans->count--)
+        bytes -= spans->next->iov_len;
+    if (bytes) {
+        spans->next->iov_base = (char *)spans->next->iov_base + bytes;
+        spans->next->iov_len -= bytes;
+    }
+}
+
+bool memory_is_mapped(uint64_t address, uint64_t length)
+{
+    uint64_t within = address & (uint64_t)(sysconf(_SC_PAGESIZE) - 1);
+    /* With MS_ASYNC this only walks the mappings. */
+    return address && length <= UINT64_MAX - address &&
+           (!msync((void *)(address - within), within + length, MS_ASYNC) || errno != ENOMEM);
+}
+
+static int node_of(const char *address)
+{
+    int node = -1;
+    return syscall(SYS_get_mempolicy, &node, NULL, 0, address, MPOL_F_NODE | MPOL_F_ADDR) ? -1
+                                                                                          : node;
+}
+
+int host_numa_node(const char *address, uint64_t length)
+{
+    int node = node_of(address);
+    return node == node_of(address + length / 2) && node == node_of(address + length - 1) ? node
+                                                                                          : -1;
+}
+
+pyxfer_status memory_locate(const void *address, uint64_t length, struct place *place,
+                            struct error *error)
+{
+    *place = HOST_PLACE;
+    if (device_locate(address, length, place, error))
+        return error->status;
+    if (place->kind == PYXFER_HOST && !memory_is_mapped((uintptr_t)address, length))
+        return error_set(error, PYXFER_INVALID,
+                         "the %" PRIu64 " bytes at 0x%" PRIxPTR " are not this process's memory",
+                         length, (uintptr_t)address);
+    return PYXFER_OK;
+}

@@ -1,0 +1,380 @@
+#include "transport/stream/ring.h"
+
+#include "base/process.h"
+#include "base/text.h"
+#include "transport/stream/socket.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define RING_BYTES (512 * KIB)
+/* Counters move in steps this large, so that both ends copy at once without sharing lines. */
+#define STEP_BYTES (64 * KIB)
+#define BOOT_ID_SIZE 40
+
+enum { WANTS_BYTES = 1, WANTS_ROOM = 2 };
+
+/* What one side writes. The other side trusts none of it, and it never reads its own back. */
+struct side {
+    _Alignas(128) _Atomic uint64_t sent;
+    _Alignas(128) _Atomic uint64_t received;
+    _Alignas(128) atomic_uint sleep; /* what to ring its bell for; cleared by whoever rings */
+    _Alignas(4096) char ring[RING_BYTES];
+};
+
+struct shared {
+    struct side dialler, acceptor;
+};
+
+struct ring_pipe {
+    struct pipe pipe;
+    struct shared *shared; /* NULL until the acceptor has the memfd */
+    struct side *ours, *theirs;
+    uint64_t sent, received;
+    uint64_t shown_sent;                 /* as far as the peer has been told */
+    uint64_t their_sent, their_received; /* as last read, and checked */
+    bool asleep, hung_up;
+};
+
+union one_descriptor {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(sizeof(int))];
+};
+
+static struct ring_pipe *ring_of(struct pipe *pipe)
+{
+    return CONTAINER_OF(pipe, struct ring_pipe, pipe);
+}
+
+static int fail(struct ring_pipe *self, const char *why)
+{
+    error_set(&self->pipe.error, PYXFER_PEER_LOST, "%s", why);
+    return -1;
+}
+
+static pyxfer_status map_rings(struct ring_pipe *self, int memfd, bool dialled, struct error *error)
+{
+    struct shared *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
+    if (shared == MAP_FAILED)
+        return error_from_errno(error, "cannot map shared memory");
+    madvise(shared, sizeof *shared, MADV_DONTFORK);
+    self->shared = shared;
+    self->ours = dialled ? &shared->dialler : &shared->acceptor;
+    self->theirs = dialled ? &shared->acceptor : &shared->dialler;
+    return PYXFER_OK;
+}
+
+/* Returns 1 once the rings are mapped, 0 before the memfd has come, or -1. */
+static int take_memfd(struct ring_pipe *self)
+{
+    char byte = 0;
+    union one_descriptor control = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    ssize_t received = recvmsg(self->pipe.fd, &message, MSG_CMSG_CLOEXEC);
+    if (received < 0 && errno == EAGAIN)
+        return 0;
+    if (received <= 0 || control.header.cmsg_level != SOL_SOCKET ||
+        control.header.cmsg_type != SCM_RIGHTS)
+        return fail(self, "no shared memory came with the connection");
+    int memfd = -1;
+    memcpy(&memfd, CMSG_DATA(&control.header), sizeof memfd);
+    /* A file that could shrink would let the peer kill us with SIGBUS. */
+    int seals = fcntl(memfd, F_GET_SEALS), result = 1;
+    struct stat file;
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(memfd, &file) ||
+        file.st_size != sizeof(struct shared))
+        result = fail(self, "the shared memory is not a sealed pair of rings");
+    else if (map_rings(self, memfd, false, &self->pipe.error))
+        result = -1;
+    close(memfd);
+    return result;
+}
+
+static void ring_bell(struct ring_pipe *self, unsigned news)
+{
+    if (self->theirs->sleep & news && atomic_exchange(&self->theirs->sleep, 0))
+        send(self->pipe.fd, "", 1, MSG_NOSIGNAL);
+}
+
+static int ring_flush(struct pipe *pipe)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    if (self->sent != self->shown_sent) {
+        self->ours->sent = self->shown_sent = self->sent;
+        ring_bell(self, WANTS_BYTES);
+    }
+    return 1;
+}
+
+/* These two read the peer's counter only when what is known of it runs out. -1 if it is absurd. */
+static ssize_t room(struct ring_pipe *self)
+{
+    if (self->sent - self->their_received > RING_BYTES - STEP_BYTES)
+        self->their_received = self->theirs->received;
+    uint64_t used = self->sent - self->their_received;
+    return used <= RING_BYTES ? (ssize_t)(RING_BYTES - used) : -1;
+}
+
+static ssize_t waiting(struct ring_pipe *self)
+{
+    if (self->their_sent == self->received)
+        self->their_sent = self->theirs->sent;
+    uint64_t used = self->their_sent - self->received;
+    return used <= RING_BYTES ? (ssize_t)used : -1;
+}
+
+static ssize_t stalled(struct ring_pipe *self, ssize_t available)
+{
+    if (available < 0)
+        return fail(self, "the shared ring is corrupt");
+    return self->hung_up ? fail(self, "the peer closed the connection") : 0;
+}
+
+static size_t next_step(uint64_t position, ssize_t available, const struct spans *spans)
+{
+    return MIN(MIN(spans->bytes, (size_t)available), STEP_BYTES - position % STEP_BYTES);
+}
+
+static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    if (!self->shared)
+        return 0;
+    uint64_t start = self->sent;
+    ssize_t available = 0;
+    while (spans->bytes && self->sent - start < RING_BYTES && (available = room(self)) > 0) {
+        size_t bytes = next_step(self->sent, available, spans);
+        host_gather(spans, self->ours->ring + self->sent % RING_BYTES, bytes);
+        self->sent += bytes;
+        if (self->sent % STEP_BYTES == 0)
+            ring_flush(pipe);
+    }
+    return self->sent != start && available >= 0 ? (ssize_t)(self->sent - start)
+                                                 : stalled(self, available);
+}
+
+static ssize_t ring_receive(struct pipe *pipe, struct spans *spans)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    int mapped = self->shared ? 1 : take_memfd(self);
+    if (mapped <= 0)
+        return mapped;
+    uint64_t start = self->received;
+    ssize_t available = 0;
+    while (spans->bytes && self->received - start < RING_BYTES && (available = waiting(self)) > 0) {
+        size_t bytes = next_step(self->received, available, spans);
+        host_scatter(spans, self->theirs->ring + self->received % RING_BYTES, bytes);
+        self->received += bytes;
+        if (self->received % STEP_BYTES == 0) {
+            self->ours->received = self->received;
+            ring_bell(self, WANTS_ROOM);
+        }
+    }
+    return self->received != start && available >= 0 ? (ssize_t)(self->received - start)
+                                                     : stalled(self, available);
+}
+
+static int ring_sleep(struct pipe *pipe, bool sending)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    if (!self->shared)
+        return EPOLLIN;
+    /* Set first and look second, as the peer does the reverse: one of us sees the other. */
+    self->ours->sleep = WANTS_BYTES | (sending ? WANTS_ROOM : 0);
+    self->asleep = true;
+    return self->hung_up || waiting(self) || (sending && room(self)) ? 0 : EPOLLIN;
+}
+
+static int ring_wake(struct pipe *pipe, bool signalled)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    if (self->asleep)
+        atomic_store_explicit(&self->ours->sleep, 0, memory_order_relaxed);
+    self->asleep = false;
+    if (signalled && self->shared) {
+        char rings[256];
+        ssize_t count = recv(pipe->fd, rings, sizeof rings, 0);
+        self->hung_up |= count == 0 || (count < 0 && errno != EAGAIN);
+    }
+    return 0;
+}
+
+static void ring_close(struct pipe *pipe)
+{
+    struct ring_pipe *self = ring_of(pipe);
+    if (self->shared)
+        munmap(self->shared, sizeof *self->shared);
+    socket_close(pipe->fd);
+    free(self);
+}
+
+static const struct pipe_ops ring_ops = {
+    .send = ring_send,
+    .receive = ring_receive,
+    .flush = ring_flush,
+    .sleep = ring_sleep,
+    .wake = ring_wake,
+    .close = ring_close,
+};
+
+/* Takes the descriptor, even on failure. */
+static struct ring_pipe *wrap(int fd, struct error *error)
+{
+    struct ring_pipe *self = calloc(1, sizeof *self);
+    if (!self) {
+        socket_close(fd);
+        error_no_memory(error);
+        return NULL;
+    }
+    self->pipe = (struct pipe){
+        .ops = &ring_ops, .fd = fd, .numa_node = -1, .local_name = "ring", .remote_name = "ring"};
+    return self;
+}
+
+/* Abstract sockets have no permissions, so each end checks who the other is. */
+static pyxfer_status check_user(int fd, struct error *error)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+        return error_from_errno(error, "cannot tell the peer's user");
+    if (peer.uid != geteuid())
+        return error_set(error, PYXFER_DENIED,
+                         "the peer runs as user %u and this process as %u; run both as one user",
+                         peer.uid, geteuid());
+    return PYXFER_OK;
+}
+
+static int open_socket(const char *name, struct sockaddr_un *address, socklen_t *size)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    text_copy(address->sun_path + 1, sizeof address->sun_path - 1, name);
+    *size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
+    return socket_own(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+pyxfer_status ring_listen(char name[RING_ADDRESS_SIZE], int *listener, struct error *error)
+{
+    uint64_t random[2];
+    if (random_fill(random, sizeof random, error))
+        return error->status;
+    snprintf(name, RING_ADDRESS_SIZE, "pyxfer-%016" PRIx64 "%016" PRIx64, random[0], random[1]);
+    struct sockaddr_un address;
+    socklen_t size = 0;
+    int fd = open_socket(name, &address, &size);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) || listen(fd, SOMAXCONN)) {
+        error_from_errno(error, "cannot listen for shared memory");
+        socket_close(fd);
+        return error->status;
+    }
+    *listener = fd;
+    return PYXFER_OK;
+}
+
+/* Empty if it is unknown. Then only dialling can tell whether a peer is on this host. */
+static void read_boot_id(char id[BOOT_ID_SIZE])
+{
+    if (!text_read_file("/proc/sys/kernel/random/boot_id", id, BOOT_ID_SIZE))
+        *id = '\0';
+}
+
+void ring_write_offer(const char *name, struct writer *offer)
+{
+    char boot_id[BOOT_ID_SIZE];
+    read_boot_id(boot_id);
+    put_text(offer, boot_id);
+    put_text(offer, name);
+}
+
+pyxfer_status ring_read_offer(struct reader *offer, char name[RING_ADDRESS_SIZE],
+                              struct error *error)
+{
+    char ours[BOOT_ID_SIZE], theirs[BOOT_ID_SIZE];
+    read_boot_id(ours);
+    get_text(offer, theirs, sizeof theirs);
+    get_text(offer, name, RING_ADDRESS_SIZE);
+    /* The prefix keeps a peer from pointing us at some other program's socket. */
+    if (offer->failed || strncmp(name, "pyxfer-", strlen("pyxfer-")) != 0)
+        return error_set(error, PYXFER_NO_PATH, "the peer's offer is malformed");
+    if (*ours && *theirs && strcmp(ours, theirs) != 0)
+        return error_set(error, PYXFER_NO_PATH, "the peer is on another host");
+    return PYXFER_OK;
+}
+
+static pyxfer_status give_memfd(struct ring_pipe *self, struct error *error)
+{
+    int memfd = memfd_create("pyxfer-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (memfd < 0)
+        return error_from_errno(error, "cannot make shared memory");
+    union one_descriptor control = {.space = {0}};
+    control.header.cmsg_len = CMSG_LEN(sizeof memfd);
+    control.header.cmsg_level = SOL_SOCKET;
+    control.header.cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(&control.header), &memfd, sizeof memfd);
+    struct msghdr message = {.msg_iov = &(struct iovec){"", 1},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    bool given = !ftruncate(memfd, sizeof(struct shared)) &&
+                 !fcntl(memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) &&
+                 sendmsg(self->pipe.fd, &message, MSG_NOSIGNAL) == 1;
+    pyxfer_status status = given ? map_rings(self, memfd, true, error)
+                                 : error_from_errno(error, "cannot hand over shared memory");
+    close(memfd);
+    return status;
+}
+
+pyxfer_status ring_dial(const char *name, struct pipe **pipe, struct error *error)
+{
+    struct sockaddr_un address;
+    socklen_t size = 0;
+    int fd = open_socket(name, &address, &size);
+    if (fd < 0)
+        return error_from_errno(error, "cannot make a socket");
+    if (connect(fd, (struct sockaddr *)&address, size)) {
+        error_set(error, PYXFER_REFUSED,
+                  "cannot reach the peer's socket (%m); run both in one network namespace");
+        socket_close(fd);
+        return error->status;
+    }
+    struct ring_pipe *self = wrap(fd, error);
+    if (!self)
+        return error->status;
+    if (check_user(fd, error) || give_memfd(self, error)) {
+        ring_close(&self->pipe);
+        return error->status;
+    }
+    *pipe = &self->pipe;
+    return PYXFER_OK;
+}
+
+pyxfer_status ring_accept(int listener, struct pipe **pipe, struct error *error)
+{
+    int fd = -1;
+    *pipe = NULL;
+    if (socket_accept_fd(listener, &fd, error))
+        return error->status;
+    if (fd < 0 || check_user(fd, error)) {
+        socket_close(fd);
+        return PYXFER_OK;
+    }
+    struct ring_pipe *self = wrap(fd, error);
+    if (!self)
+        return error->status;
+    *pipe = &self->pipe;
+    return PYXFER_OK;
+}

@@ -1,0 +1,274 @@
+#include "transport/stream/socket.h"
+
+#include "base/process.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#define BOUNCE_BYTES (256 * KIB)
+/* The kernel pays more for each small vector than it costs us to copy one. */
+#define PACK_BELOW (4 * KIB)
+/* Enough for a small frame and its payload to take one system call. */
+#define SMALL_BYTES (16 * KIB)
+
+struct bounce {
+    size_t start, end;
+    _Alignas(CACHE_LINE) char data[BOUNCE_BYTES];
+};
+
+struct socket_pipe {
+    struct pipe pipe;
+    bool just_drained; /* the last read emptied the socket, so one more at once would be wasted */
+    struct bounce out, in;
+};
+
+static struct socket_pipe *socket_of(struct pipe *pipe)
+{
+    return CONTAINER_OF(pipe, struct socket_pipe, pipe);
+}
+
+static bool is_worth_packing(const struct spans *spans)
+{
+    return spans->bytes <= SMALL_BYTES || spans->bytes / spans->count < PACK_BELOW;
+}
+
+/* Turns what a failed system call left in errno into 0 for "not now", or -1. */
+static int note_failure(struct pipe *pipe)
+{
+    if (errno == EAGAIN || errno == EINTR)
+        return 0;
+    error_set(&pipe->error, errno == ECONNREFUSED ? PYXFER_REFUSED : PYXFER_PEER_LOST, "%m");
+    return -1;
+}
+
+/* Lists the first spans, up to a megabyte. */
+static size_t list_spans(const struct spans *spans, struct iovec *vectors, size_t capacity)
+{
+    size_t count = 0;
+    for (size_t room = MIB; room && count < MIN(spans->count, capacity); count++) {
+        vectors[count] = spans->next[count];
+        vectors[count].iov_len = MIN(vectors[count].iov_len, room);
+        room -= vectors[count].iov_len;
+    }
+    return count;
+}
+
+static void consume(struct bounce *bounce, size_t bytes)
+{
+    bounce->start += bytes;
+    if (bounce->start == bounce->end)
+        bounce->start = bounce->end = 0;
+}
+
+static int socket_flush(struct pipe *pipe)
+{
+    struct bounce *out = &socket_of(pipe)->out;
+    if (!out->end)
+        return 1;
+    ssize_t sent = send(pipe->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
+    if (sent < 0)
+        return note_failure(pipe);
+    consume(out, (size_t)sent);
+    return !out->end;
+}
+
+static ssize_t socket_send(struct pipe *pipe, struct spans *spans)
+{
+    struct bounce *out = &socket_of(pipe)->out;
+    if (is_worth_packing(spans)) {
+        if (out->end == BOUNCE_BYTES && socket_flush(pipe) < 0)
+            return -1;
+        size_t bytes = MIN(spans->bytes, BOUNCE_BYTES - out->end);
+        host_gather(spans, out->data + out->end, bytes);
+        out->end += bytes;
+        return (ssize_t)bytes;
+    }
+    struct iovec vectors[IOV_MAX];
+    size_t held = out->end - out->start;
+    vectors[0] = (struct iovec){out->data + out->start, held};
+    struct msghdr message = {.msg_iov = vectors,
+                             .msg_iovlen = 1 + list_spans(spans, vectors + 1, IOV_MAX - 1)};
+    ssize_t sent = sendmsg(pipe->fd, &message, MSG_NOSIGNAL);
+    if (sent < 0)
+        return note_failure(pipe);
+    held = MIN(held, (size_t)sent);
+    consume(out, held);
+    spans_skip(spans, (size_t)sent - held);
+    return sent - (ssize_t)held;
+}
+
+static ssize_t receive_vectors(struct pipe *pipe, struct iovec *vectors, size_t count)
+{
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = count};
+    ssize_t received = count == 1 ? recv(pipe->fd, vectors->iov_base, vectors->iov_len, 0)
+                                  : recvmsg(pipe->fd, &message, 0);
+    if (received)
+        return received < 0 ? note_failure(pipe) : received;
+    error_set(&pipe->error, PYXFER_PEER_LOST, "the peer closed the connection");
+    return -1;
+}
+
+static ssize_t socket_receive(struct pipe *pipe, struct spans *spans)
+{
+    struct socket_pipe *self = socket_of(pipe);
+    struct bounce *in = &self->in;
+    if (!in->end && self->just_drained) {
+        self->just_drained = false;
+        return 0;
+    }
+    if (!in->end && !is_worth_packing(spans)) {
+        struct iovec vectors[IOV_MAX];
+        ssize_t received = receive_vectors(pipe, vectors, list_spans(spans, vectors, IOV_MAX));
+        spans_skip(spans, (size_t)MAX(received, 0));
+        return received;
+    }
+    if (!in->end) {
+        struct iovec room = {in->data, MIN(spans->bytes + SMALL_BYTES, BOUNCE_BYTES)};
+        ssize_t received = receive_vectors(pipe, &room, 1);
+        if (received <= 0)
+            return received;
+        in->end = (size_t)received;
+        self->just_drained = in->end < room.iov_len;
+    }
+    size_t bytes = MIN(spans->bytes, in->end - in->start);
+    host_scatter(spans, in->data + in->start, bytes);
+    consume(in, bytes);
+    return (ssize_t)bytes;
+}
+
+static int socket_sleep(struct pipe *pipe, bool sending)
+{
+    struct socket_pipe *self = socket_of(pipe);
+    self->just_drained = false;
+    return self->in.end && !sending ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
+}
+
+static void socket_pipe_close(struct pipe *pipe)
+{
+    socket_close(pipe->fd);
+    free(socket_of(pipe));
+}
+
+static const struct pipe_ops socket_ops = {
+    .send = socket_send,
+    .receive = socket_receive,
+    .flush = socket_flush,
+    .sleep = socket_sleep,
+    .close = socket_pipe_close,
+};
+
+static int open_socket(const struct sockaddr_storage *address)
+{
+    int on = 1, fd = socket(address->ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (socket_own(fd) < 0)
+        return -1;
+    /* Accepted sockets inherit these. Loopback has no congestion, and pacing only slows it. */
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    if (address_is_loopback(address))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    return fd;
+}
+
+static void name_end(int fd, int (*ask)(int, struct sockaddr *, socklen_t *), char *name)
+{
+    struct sockaddr_storage address = {0};
+    socklen_t size = sizeof address;
+    if (!ask(fd, (struct sockaddr *)&address, &size)) {
+        struct endpoint endpoint = address_endpoint(&address);
+        text_copy(name, MAX_END_NAME, endpoint.host);
+    }
+}
+
+static int ask_local(int fd, struct sockaddr *address, socklen_t *size)
+{
+    return getsockname(fd, address, size);
+}
+
+static int ask_remote(int fd, struct sockaddr *address, socklen_t *size)
+{
+    return getpeername(fd, address, size);
+}
+
+/* Takes the descriptor, even on failure. */
+static pyxfer_status wrap(int fd, struct pipe **pipe, struct error *error)
+{
+    struct socket_pipe *self = aligned_alloc(CACHE_LINE, sizeof *self);
+    if (!self) {
+        socket_close(fd);
+        return error_no_memory(error);
+    }
+    /* Not all of it: the buffers take no memory until they are used. */
+    self->pipe = (struct pipe){.ops = &socket_ops, .fd = fd, .numa_node = -1};
+    self->just_drained = false;
+    self->out.start = self->out.end = self->in.start = self->in.end = 0;
+    name_end(fd, ask_local, self->pipe.local_name);
+    name_end(fd, ask_remote, self->pipe.remote_name);
+    *pipe = &self->pipe;
+    return PYXFER_OK;
+}
+
+pyxfer_status socket_listen(struct sockaddr_storage *address, int *listener, struct error *error)
+{
+    int on = 1, fd = open_socket(address);
+    socklen_t size = address_size(address);
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ||
+        bind(fd, (struct sockaddr *)address, size) || listen(fd, SOMAXCONN) ||
+        getsockname(fd, (struct sockaddr *)address, &size)) {
+        int number = errno;
+        char text[MAX_ADDRESS_TEXT];
+        struct endpoint endpoint = address_endpoint(address);
+        endpoint_format(&endpoint, text);
+        socket_close(fd);
+        errno = number;
+        return error_from_errno(error, "cannot listen on %s", text);
+    }
+    *listener = fd;
+    return PYXFER_OK;
+}
+
+static bool leave_by(int fd, const struct interface *from)
+{
+    /* An old kernel refuses the first to ordinary users; the routing table then decides. */
+    setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, from->name, (socklen_t)strlen(from->name));
+    struct sockaddr_storage address = from->address;
+    address_set_port(&address, 0);
+    return !bind(fd, (struct sockaddr *)&address, address_size(&address));
+}
+
+pyxfer_status socket_dial(const struct sockaddr_storage *to, const struct interface *from,
+                          struct pipe **pipe, struct error *error)
+{
+    int fd = open_socket(to);
+    if (fd < 0)
+        return error_from_errno(error, "cannot make a socket");
+    if ((from && !leave_by(fd, from)) ||
+        (connect(fd, (const struct sockaddr *)to, address_size(to)) && errno != EINPROGRESS)) {
+        error_set(error, PYXFER_REFUSED, "%m");
+        socket_close(fd);
+        return error->status;
+    }
+    return wrap(fd, pipe, error);
+}
+
+pyxfer_status socket_accept_fd(int listener, int *fd, struct error *error)
+{
+    *fd = socket_own(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (*fd < 0 && errno != EAGAIN && errno != ECONNABORTED && errno != EINTR)
+        return error_from_errno(error, "cannot accept a connection");
+    return PYXFER_OK;
+}
+
+pyxfer_status socket_accept(int listener, struct pipe **pipe, struct error *error)
+{
+    int fd = -1;
+    *pipe = NULL;
+    if (socket_accept_fd(listener, &fd, error))
+        return error->status;
+    return fd < 0 ? PYXFER_OK : wrap(fd, pipe, error);
+}
