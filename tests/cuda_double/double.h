@@ -1,0 +1,71 @@
+/* A stand-in for libcuda.so.1. It is stricter than the real driver: it aborts on misuse that a GPU
+ * might let pass, and the CPU faults on its "device" memory. */
+#pragma once
+
+#include "memory/cuda/driver.h"
+
+#include <pthread.h>
+
+#define PROTOTYPE(name, ...) CUresult name(__VA_ARGS__);
+CUDA_CALLS(PROTOTYPE)
+CUDA_OPTIONAL_CALLS(PROTOTYPE)
+
+#pragma GCC visibility push(hidden)
+
+enum {
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    PEER_ACCESS_UNSUPPORTED = 217,
+    JIT_COMPILER_NOT_FOUND = 221,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+};
+
+/* A GPU and its primary context. */
+struct CUctx_st {
+    int ordinal; /* -1 if CUDA_VISIBLE_DEVICES hides it */
+    int index;   /* among all of the host's */
+    char pci[16];
+    bool retained;
+    unsigned flags;
+    CUstream legacy;
+};
+
+enum need {
+    DRIVER,    /* cuInit() */
+    CONTEXT,   /* and a current context */
+    NO_CAPTURE /* and no graph capture that this thread's mode would break */
+};
+
+/* Starts each call: counts it, checks what it needs, and holds the lock until it returns. */
+#define BEGIN(need)                                                                                \
+    __attribute__((cleanup(end_call))) CUresult refusal = begin_call(__func__, need);              \
+    if (refusal)                                                                                   \
+    return refusal
+
+#define REQUIRE(condition) ((condition) ? (void)0 : misuse(__func__, #condition))
+
+extern pthread_mutex_t lock;
+
+CUresult begin_call(const char *name, enum need need);
+void end_call(const CUresult *refusal);
+_Noreturn void misuse(const char *function, const char *condition);
+
+CUcontext current(void);
+CUcontext context_of(CUdevice device); /* NULL if there is none */
+bool lacks(const char *feature);
+void tally(const char *name, long change);
+
+/* Spoils any capture that forbids unsafe calls, and says whether there was one. */
+bool spoil_captures(void);
+
+/* Where the CPU finds bytes that this context's GPU may touch. Aborts if it may not. */
+char *reach(CUcontext context, CUdeviceptr address, size_t bytes);
+bool within_one_allocation(CUdeviceptr address, size_t bytes);
+
+#pragma GCC visibility pop
