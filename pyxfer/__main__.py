@@ -1,0 +1,5 @@
+import sys
+
+from pyxfer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,319 @@
+"""What the doctor makes of its facts: each finding in plain words, with its remedy."""
+
+import ipaddress
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from pyxfer.cli import _show
+
+Entry = dict[str, Any]
+Level = Literal["ok", "note", "warning", "broken"]
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Level
+    message: str
+    remedy: str | None = None
+
+
+Findings = Iterator[Finding]
+
+_FULL_MTU = 4096
+_USELESS_MEMLOCK = 64 << 20  # the most that distributions and container runtimes give by default
+_PAIR_TEST = "`pyxfer doctor --listen` on one host and `pyxfer doctor --peer HOST` on another"
+_GPU_ROUTES = (
+    "Load the peer-memory module (`modprobe nvidia-peermem`), or get dma-buf: NVIDIA's open kernel "
+    "modules, Linux 5.12 and rdma-core 34, or later ones."
+)
+_MEMLOCK = (
+    "Run `ulimit -l unlimited`. For Docker give `--ulimit memlock=-1`, for systemd "
+    "`LimitMEMLOCK=infinity`, and for Kubernetes the capability IPC_LOCK."
+)
+
+
+def first_gid(nic: Entry) -> Entry | None:
+    """The GID that is probed first."""
+    return next((gid for gid in nic["gids"] if gid["allowed"]), None)
+
+
+def gpus(rdma: Entry) -> list[Entry]:
+    return [place for place in rdma["locations"] if place["name"].startswith("cuda")]
+
+
+def _used(rdma: Entry) -> list[Entry]:
+    return [nic for nic in rdma["nics"] if nic["used"] and nic["state"] == "active"]
+
+
+def _names(entries: Iterable[Entry]) -> str:
+    return ", ".join(entry["name"] for entry in entries)
+
+
+def of_topology(rdma: Entry) -> Findings:
+    """All that a saved sysfs tree can show."""
+    if rdma["error"]:
+        yield Finding("settings", "broken", rdma["error"], "Correct that setting, or unset it.")
+    elif not rdma["nics"]:
+        yield Finding(
+            "devices",
+            "note",
+            "There is no RDMA device, so transfers to other hosts use TCP.",
+            "If the host has RDMA NICs, load their driver; a container also needs /dev/infiniband.",
+        )
+    else:
+        for check in _devices, _mtus, _gid_kinds, _shared_gids, _networks, _affinity:
+            yield from check(rdma)
+
+
+def _devices(rdma: Entry) -> Findings:
+    ailing = False
+    for nic in rdma["nics"]:
+        if nic["used"] and nic["state"] == "active":
+            continue
+        reason = nic["reason"] or f"its port is {nic['state']}: check the cable and the switch"
+        cause, _, remedy = reason.partition(": ")
+        ailing |= bool(remedy)
+        yield Finding(
+            "devices",
+            "warning" if remedy else "note",
+            f"{nic['name']} is not used: {cause}.",
+            f"{remedy[0].upper()}{remedy[1:]}." if remedy else None,
+        )
+    if used := _used(rdma):
+        yield Finding("devices", "ok", f"{len(used)} of {len(rdma['nics'])} RDMA ports are usable.")
+    elif ailing:
+        yield Finding(
+            "devices",
+            "broken",
+            "No RDMA port is usable, so transfers to other hosts use TCP.",
+            "Mend one of the ports above.",
+        )
+
+
+def _mtus(rdma: Entry) -> Findings:
+    small = [nic for nic in _used(rdma) if nic["mtu"] and nic["mtu"] < _FULL_MTU]
+    if small:
+        listed = ", ".join(f"{nic['name']} ({nic['mtu']})" for nic in small)
+        yield Finding(
+            "mtu",
+            "warning",
+            f"The RDMA MTU is under {_FULL_MTU} on {listed}. A pair of NICs uses the smaller of "
+            "its two, so this works, but with more packets.",
+            "On RoCE, set the interface's MTU to 4200 or more, here and on the switches. On "
+            "InfiniBand, raise it in the subnet manager.",
+        )
+
+
+def _gid_kinds(rdma: Entry) -> Findings:
+    for nic in _used(rdma):
+        if (gid := first_gid(nic)) and gid["kind"] in ("RoCE v1", "RoCE v2 link-local"):
+            pinned = gid is not nic["gids"][0]
+            yield Finding(
+                "gids",
+                "warning",
+                f"{nic['name']} uses GID {gid['index']} ({gid['kind']}), which crosses no router.",
+                f"Unset PYXFER_GIDS or MC_GID_INDEX, so that GID {nic['gids'][0]['index']} is used."
+                if pinned
+                else f"Give {gid['interface'] or 'its interface'} an IP address.",
+            )
+
+
+def _shared_gids(rdma: Entry) -> Findings:
+    holders: dict[str, dict[str, tuple[Entry, Entry]]] = defaultdict(dict)
+    for nic in rdma["nics"]:
+        for gid in nic["gids"]:
+            if gid["shared_with"]:
+                holders[gid["address"]].setdefault(nic["name"], (nic, gid))
+    for address, held in holders.items():
+        places = " and ".join(f"{name} (index {gid['index']})" for name, (_, gid) in held.items())
+        firsts = {name: first_gid(nic) for name, (nic, _) in held.items() if nic["used"]}
+        stuck = [name for name, gid in firsts.items() if gid and gid["address"] == address]
+        instead = " and ".join(f"index {g['index']} on {name}" for name, g in firsts.items() if g)
+        yield Finding(
+            "duplicate-gids",
+            "warning" if stuck else "note",
+            f"The GID {address} is on {places}, so packets for one can reach the other. It is "
+            "often an overlay network's address. "
+            + (
+                f"{' and '.join(stuck)} would use it, and only pairs that pass a probe carry data."
+                if stuck
+                else f"pyxfer avoids it, and takes {instead or 'none of these NICs'}."
+            ),
+            "Give each NIC an address of its own. Do not set one GID index for all NICs; if you "
+            "must choose, name each, as in PYXFER_GIDS=DEVICE=INDEX,DEVICE=INDEX.",
+        )
+
+
+def _networks(rdma: Entry) -> Findings:
+    """A GID has no netmask, so this takes the usual ones."""
+    networks = defaultdict(list)
+    for nic in _used(rdma):
+        if (gid := first_gid(nic)) and gid["kind"] in ("RoCE v2 IPv4", "RoCE v2 IPv6"):
+            address = gid["address"].removeprefix("::ffff:")
+            network = ipaddress.ip_network((address, 64 if ":" in address else 24), strict=False)
+            networks[network].append(f"{nic['name']} ({address}, index {gid['index']})")
+    if len(networks) > 1:
+        yield Finding(
+            "networks",
+            "note",
+            f"These NICs seem to be on different networks, which may not reach each other: "
+            f"{'; '.join(', '.join(nics) for nics in networks.values())}. pyxfer probes each "
+            "pair, and uses only those that work.",
+            f"To see which do, run {_PAIR_TEST}. For every pair to work, route between the networks.",
+        )
+
+
+def _affinity(rdma: Entry) -> Findings:
+    if not gpus(rdma) or not _used(rdma):
+        return
+    far = [
+        gpu for gpu in gpus(rdma) if all(gpu["distances"][nic] == "SYS" for nic in gpu["preferred"])
+    ]
+    if far:
+        yield Finding(
+            "affinity",
+            "warning",
+            f"No usable NIC is on the NUMA node of {_names(far)}, so their traffic is slower.",
+            "Bring up a nearer NIC, or allow it in PYXFER_DEVICES and PYXFER_NIC_MATRIX. In a "
+            "virtual machine, pass the PCIe and NUMA topology through.",
+        )
+    else:
+        chosen = ", ".join(f"{gpu['name']} {'+'.join(gpu['preferred'])}" for gpu in gpus(rdma))
+        yield Finding("affinity", "ok", f"Each GPU uses its nearest NICs: {chosen}.")
+
+
+def of_gpu_routes(rdma: Entry, cuda: Entry | None) -> Findings:
+    """`cuda` is None for a saved tree, which cannot show whether dma-buf works."""
+    seen = cuda["gpus"] if cuda else []
+    if not _used(rdma) or not (seen or gpus(rdma)):
+        return
+    routes = [f"the module {rdma['peer_memory']}"] if rdma["peer_memory"] else []
+    nics_lacking = [nic for nic in _used(rdma) if not nic["dmabuf"]]
+    gpus_lacking = [f"cuda:{gpu['ordinal']}" for gpu in seen if not gpu["dma_buf"]]
+    if seen and not nics_lacking and not gpus_lacking:
+        routes.insert(0, "dma-buf")
+    if routes:
+        yield Finding("gpudirect", "ok", f"NICs can reach GPU memory by {' and by '.join(routes)}.")
+        return
+    if seen:
+        lacking = ", ".join(gpus_lacking) or _names(nics_lacking)
+        dma_buf = f"and there is no dma-buf support for {lacking}, so NICs"
+    else:
+        dma_buf = "so unless dma-buf works, which only a running CUDA driver can tell, NICs"
+    yield Finding(
+        "gpudirect",
+        "warning",
+        f"No peer-memory module is loaded, {dma_buf} refuse GPU memory with EFAULT (errno 14). "
+        "pyxfer then stages it through pinned host memory, which works but is slower.",
+        _GPU_ROUTES,
+    )
+
+
+def of_memlock(rdma: Entry) -> Findings:
+    if not _used(rdma):
+        return
+    if (limit := rdma["memlock"]) is None:
+        yield Finding("memlock", "ok", "Locked memory is not limited.")
+    else:
+        yield Finding(
+            "memlock",
+            "broken" if limit <= _USELESS_MEMLOCK else "warning",
+            f"Locked memory is limited to {_show.size(limit)}, and registered host memory counts "
+            "against that once for each NIC.",
+            _MEMLOCK,
+        )
+
+
+def of_allocator(variable: str, value: str) -> Findings:
+    """`variable` configures PyTorch's allocator."""
+    setting = re.sub(r"\s", "", value).lower()
+    if "expandable_segments:true" in setting:
+        yield Finding(
+            "allocator",
+            "warning",
+            f"{variable} has expandable_segments:True. NICs may refuse such memory with EFAULT "
+            "(errno 14), and pyxfer then stages it. A region goes stale if PyTorch remaps it.",
+            f"Take expandable_segments:True out of {variable}.",
+        )
+    elif "backend:cudamallocasync" in setting:
+        yield Finding(
+            "allocator",
+            "warning",
+            f"{variable} has backend:cudaMallocAsync. Neither NICs nor other processes can map "
+            "such memory, so pyxfer stages it through pinned host memory, which is slower.",
+            f"Take backend:cudaMallocAsync out of {variable}.",
+        )
+    else:
+        yield Finding("allocator", "ok", f"{variable} holds nothing that hinders transfers.")
+
+
+def of_transports(report: Entry, rdma: Entry) -> Findings:
+    settings = {setting["name"]: setting["value"] for setting in report["settings"]}
+    working = [transport for transport in report["transports"] if transport["available"]]
+    yield Finding("transports", "ok", f"An engine starts, with the transports {_names(working)}.")
+    for transport in report["transports"]:
+        name = transport["name"]
+        if transport["available"] or (name == "rdma" and not rdma["nics"]):
+            continue
+        message = f"{name} is not available: {transport['reason']}."
+        if name == "rdma" and _used(rdma) and name in (settings["transports"].lower() or name):
+            remedy = (
+                "Install libibverbs and its providers (rdma-core). A container also needs the "
+                "devices in /dev/infiniband."
+            )
+            yield Finding("transports", "broken", message, remedy)
+        else:
+            yield Finding("transports", "note", message)
+
+
+def of_registration(trial: Entry) -> Findings:
+    memory = trial["memory"]
+    if trial["error"]:
+        message = f"A trial with {memory} memory failed: {trial['error']}."
+        remedy = _MEMLOCK if memory == "host" else "Check with `nvidia-smi` that it has room."
+        yield Finding("registration", "broken", message, remedy)
+        return
+    routes = "".join(f" {name}: {route}." for name, route in trial["routes"].items() if route)
+    message = f"{memory} memory registers, and a transfer with it is intact.{routes}"
+    if memory != "host" and (trial["routes"].get("rdma") or "").startswith("staged"):
+        yield Finding("registration", "warning", message, _GPU_ROUTES)
+    else:
+        yield Finding("registration", "ok", message)
+
+
+def of_pairs(pairs: list[Entry], has_rdma: bool) -> Findings:
+    """`pairs` are the rails to the listener."""
+    rdma = [pair for pair in pairs if pair["transport"] == "rdma"]
+    working = [pair for pair in rdma if pair["state"] == "up"]
+    check_path = (
+        "Check that they can ping each other's GID addresses, that the switches pass their MTU "
+        "(or lower PYXFER_RDMA_MTU), and that no firewall drops UDP port 4791."
+    )
+    if has_rdma and not rdma:
+        yield Finding(
+            "pairs",
+            "warning",
+            "This host has RDMA, but the listener offers none.",
+            "Run `pyxfer doctor` on the listener's host.",
+        )
+    elif rdma and not working:
+        yield Finding("pairs", "broken", "No pair of RDMA NICs works.", check_path)
+    elif rdma:
+        message = f"{len(working)} of {len(rdma)} pairs of RDMA NICs work."
+        if len(working) < len(rdma):
+            message += " The others are not used: their NICs do not reach each other."
+        yield Finding("pairs", "ok", message)
+        for end, whose in ("local", "--peer"), ("remote", "--listen"):
+            if cut := sorted({pair[end] for pair in rdma} - {pair[end] for pair in working}):
+                message = f"At the {whose} end, {', '.join(cut)} reached no NIC of the other host."
+                yield Finding("pairs", "warning", message, check_path)
+    for pair in pairs:
+        if pair["transport"] == "tcp" and pair["state"] == "failed":
+            yield Finding(
+                "pairs",
+                "warning",
+                f"TCP from {pair['local']} to {pair['remote']} fails: {pair['reason']}.",
+                "Check the route and the firewall, or take it out of PYXFER_INTERFACES.",
+            )

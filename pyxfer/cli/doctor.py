@@ -1,0 +1,247 @@
+"""Check this host, or the paths between two, and give a remedy for each problem.
+
+It reads the same PYXFER_* variables as an engine, and exits with 1 if something is broken.
+Between two hosts, run `pyxfer doctor --listen` on one and `pyxfer doctor --peer HOST` on the other.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import RenderableType
+from rich.table import Table
+
+import pyxfer
+from pyxfer import _native
+from pyxfer.cli import _findings, _gpu, _session, _show, _workloads
+from pyxfer.cli._findings import Finding, Findings
+
+Entry = dict[str, Any]
+
+_TRIAL = 4 << 20
+_PROBE_TIMEOUT = 20.0
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "broken": "bold red"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _session.add_arguments(parser)
+    parser.add_argument(
+        "--sysfs", type=Path, metavar="DIR", help="check a saved copy of /sys, and not this host"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.sysfs and (args.listen or args.peer):
+        raise ValueError(
+            "--sysfs checks a saved tree, which cannot take part in --listen or --peer"
+        )
+    if args.sysfs and not (args.sysfs / "class").is_dir():
+        raise ValueError(f"{args.sysfs} is no copy of /sys: it has no folder `class`")
+    if args.listen:
+        result = _session.listen("doctor", args.listen, "host", _TRIAL, probe_all=True)
+    elif args.peer:
+        result = _check_peer(args.peer)
+    else:
+        result = {"version": pyxfer.__version__}
+        _conclude(result, _check_host(result, args.sysfs))
+    if args.json:
+        print(json.dumps(result, indent=2))
+    else:
+        console = _show.console()
+        for part in _render(result):
+            console.print(part, "")
+    return 0 if result["ok"] else 1
+
+
+def _conclude(result: Entry, findings: Findings) -> None:
+    result["findings"] = [finding._asdict() for finding in findings]
+    result["ok"] = all(finding["level"] != "broken" for finding in result["findings"])
+
+
+def _check_host(facts: Entry, saved: Path | None) -> Findings:
+    """The facts that the findings rest on are added to `facts`."""
+    gpu_count = 0
+    if not saved:
+        try:
+            gpu_count = _gpu.count()
+        except _gpu.GpuError as error:
+            remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
+            yield Finding("cuda", "note", f"No GPU can be used: {error}.", remedy)
+    try:
+        survey = _native.survey(sysfs=saved)
+    except pyxfer.InvalidError as error:
+        yield Finding("settings", "broken", f"{error}.", "Correct that setting, or unset it.")
+        return
+    rdma = facts["rdma"] = survey["rdma"]
+    cuda = facts["cuda"] = None if saved else survey["cuda"]
+    yield from _findings.of_topology(rdma)
+    yield from _findings.of_gpu_routes(rdma, cuda)
+    for variable in filter(os.environ.get, _ALLOCATOR_VARIABLES):
+        yield from _findings.of_allocator(variable, os.environ[variable])
+    if saved or rdma["error"]:
+        return
+    yield from _findings.of_memlock(rdma)
+    try:
+        engine = _session.open_engine(f"pyxfer-doctor-{os.getpid()}", advertise="127.0.0.1")
+    except pyxfer.Error as error:
+        remedy = "Correct the PYXFER_* variables, or unset them."
+        yield Finding("transports", "broken", f"No engine can start: {error}.", remedy)
+        return
+    with engine:
+        yield from _findings.of_transports(engine.stats(), rdma)
+        memories = ["host", *(f"cuda:{ordinal}" for ordinal in range(gpu_count))]
+        facts["trials"] = [_try_memory(engine, memory) for memory in memories]
+    for trial in facts["trials"]:
+        yield from _findings.of_registration(trial)
+
+
+def _try_memory(engine: pyxfer.Engine, memory: str) -> Entry:
+    """Register some, then write bytes to it and read them back."""
+    trial: Entry = {"memory": memory, "routes": {}, "error": None}
+    sent = np.random.default_rng().integers(0, 256, _TRIAL, np.uint8)
+    received = np.zeros_like(sent)
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(engine.register(_allocate(memory), name=memory))
+            (region,) = (entry for entry in engine.stats()["regions"] if entry["name"] == memory)
+            trial["routes"] = region["routes"]
+            peer = stack.enter_context(engine._dial(engine.address, None))
+            remote = peer.region(memory)
+            for move, array in (peer.write, sent), (peer.read, received):
+                with engine.register(array, access="local") as local:
+                    move(local, remote).wait()
+    except (pyxfer.Error, OSError, RuntimeError) as error:
+        return trial | {"error": str(error)}
+    return trial if np.array_equal(sent, received) else trial | {"error": "wrong bytes arrived"}
+
+
+def _allocate(memory: str) -> Any:
+    if memory == "host":
+        return np.zeros(_TRIAL, np.uint8)
+    if any(map(os.environ.get, _ALLOCATOR_VARIABLES)):  # then PyTorch's memory is of another kind
+        with contextlib.suppress(ImportError):
+            import torch
+
+            if torch.cuda.is_available():
+                return torch.zeros(_TRIAL, dtype=torch.uint8, device=memory)
+    return _gpu.Buffer(int(memory[5:]), _TRIAL)
+
+
+def _check_peer(address: str) -> Entry:
+    result: Entry = {"version": pyxfer.__version__, "peer": address, "pairs": []}
+    client = _session.Client("doctor", address, "host", _TRIAL, probe_all=True)
+    with client.engine:
+        _conclude(result, _check_paths(client, result))
+        client.finish(result)
+    return result
+
+
+def _check_paths(client: _session.Client, facts: Entry) -> Findings:
+    try:
+        client.greet()
+        for operation in "write", "read":
+            cell = _workloads.Cell(operation, "list", 64 << 10, _TRIAL >> 17)
+            if not (trial := _workloads.measure(client, cell, 0))["verified"]:
+                raise pyxfer.DeviceError(f"a {operation} brought wrong bytes")
+        carriers = " and ".join(trial["transports"])
+        yield Finding("transfer", "ok", f"A write and a read arrived intact, by {carriers}.")
+    except pyxfer.Error as error:
+        remedy = (
+            "Start `pyxfer doctor --listen` there first, let its port through the firewall, and "
+            "give both ends the same PYXFER_SECRET and a transport in common."
+        )
+        yield Finding("transfer", "broken", f"No transfer works: {error}.", remedy)
+    end = time.monotonic() + _PROBE_TIMEOUT
+    while True:
+        report = client.engine.stats()
+        rails = [rail for peer in report["peers"] for rail in peer["rails"]]
+        if all(rail["state"] != "probing" for rail in rails) or time.monotonic() > end:
+            break
+        time.sleep(0.05)
+    pairs: dict[tuple[str, ...], Entry] = {}
+    for rail in sorted(rails, key=lambda rail: rail["state"] != "up"):  # one of its lanes will do
+        pair = {key: rail[key] for key in ("transport", "local", "remote", "state", "detail")}
+        if rail["transport"] != "control":
+            pairs.setdefault(tuple(pair.values())[:3], pair | {"reason": rail["reason"]})
+    facts["pairs"] = [pairs[key] for key in sorted(pairs)]
+    has_rdma = any(entry["name"] == "rdma" and entry["available"] for entry in report["transports"])
+    yield from _findings.of_pairs(facts["pairs"], has_rdma and bool(pairs))
+
+
+def _render(result: Entry) -> Iterator[RenderableType]:
+    rdma = result.get("rdma")
+    if rdma and rdma["nics"]:
+        headings = "Port", "Link", "State", "Rate", "MTU>", "PCI", "NUMA>", "Used"
+        yield _show.table("RDMA ports", headings, map(_port_row, rdma["nics"]))
+        headings = "Port", "Index>", "Address", "Kind", "Interface", ""  # type: ignore[assignment]
+        yield _show.table("GIDs, best first", headings, _gid_rows(rdma["nics"]))
+        yield _distances(rdma)
+    if result.get("pairs"):
+        yield _show.table(
+            "Pairs, from the --peer end to the --listen end",
+            ("Via", "From", "To", "Result", "Detail"),
+            map(_pair_row, result["pairs"]),
+        )
+    findings = Table.grid(padding=(0, 2))
+    findings.add_column(no_wrap=True)
+    findings.add_column(overflow="fold")
+    for finding in result["findings"]:
+        level = finding["level"]
+        findings.add_row(_show.text(level, _STYLES[level]), _show.text(finding["message"]))
+        if finding["remedy"]:
+            findings.add_row("", _show.text(f"Remedy: {finding['remedy']}", "italic"))
+    yield findings
+    levels = Counter(finding["level"] for finding in result["findings"])
+    verdict = f"Broken: {levels['broken']}." if levels["broken"] else "Nothing is broken."
+    yield _show.text(f"{verdict} Warnings: {levels['warning']}.", "bold")
+
+
+def _port_row(nic: Entry) -> tuple[object, ...]:
+    state = _show.text(nic["state"], "" if nic["state"] == "active" else "red")
+    node = nic["numa_node"] if nic["numa_node"] >= 0 else None
+    used = "yes" if nic["used"] else "no"
+    rate = nic["rate"].partition(" (")[0]
+    return nic["name"], nic["link"], state, rate, nic["mtu"], nic["pci"], node, used
+
+
+def _gid_rows(nics: list[Entry]) -> Iterator[tuple[object, ...]]:
+    for nic in nics:
+        for gid in nic["gids"]:
+            notes = ["chosen"] if nic["used"] and gid is _findings.first_gid(nic) else []
+            notes += [f"also on {', '.join(gid['shared_with'])}"] if gid["shared_with"] else []
+            style = "yellow" if gid["shared_with"] else "green"
+            name = nic["name"] if gid is nic["gids"][0] else ""
+            cells = gid["index"], gid["address"], gid["kind"], gid["interface"]
+            yield name, *cells, _show.text("; ".join(notes), style)
+
+
+def _distances(rdma: Entry) -> Table:
+    """NICs are the rows, as their names are the longer."""
+    places = rdma["locations"]
+
+    def cell(place: Entry, nic: str) -> object:
+        distance = place["distances"][nic]
+        return _show.text(f"{distance}*", "bold green") if nic in place["preferred"] else distance
+
+    return _show.table(
+        "PCIe distances (* chosen; nearest first: PIX, PXB, PHB, NODE, SYS)",
+        ("Port", *(place["name"] for place in places)),
+        ((nic["name"], *(cell(place, nic["name"]) for place in places)) for nic in rdma["nics"]),
+    )
+
+
+def _pair_row(pair: Entry) -> tuple[object, ...]:
+    word, style = {"up": ("works", "green"), "failed": ("fails", "red")}.get(
+        pair["state"], (pair["state"], "")
+    )
+    reason = None if pair["state"] == "up" else pair["reason"]
+    detail = "; ".join(filter(None, (reason, pair["detail"])))
+    return pair["transport"], pair["local"], pair["remote"], _show.text(word, style), detail

@@ -1,0 +1,171 @@
+"""Watch the throughput of your running engines on each NIC.
+
+It sees the Python engines of this user in this network namespace. Ctrl-C ends it.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+
+from pyxfer import _monitor
+from pyxfer.cli import _arguments, _show
+
+Entry = dict[str, Any]
+
+_IDLE_SHARE = 0.01  # of what the busiest NIC of the same transport carries
+_STYLES = {"busy": "green", "idle": "yellow", "failed": "bold red"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--interval",
+        type=_arguments.seconds,
+        default=1.0,
+        metavar="SECONDS",
+        help="between readings (default 1)",
+    )
+    parser.add_argument("--once", action="store_true", help="print one reading and exit")
+    parser.add_argument("--json", action="store_true", help="print each reading as a line of JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    console = _show.console()
+    readings = _readings(args.interval)
+    if args.once or args.json or not console.is_terminal:
+        for reading in readings:
+            if args.json:
+                print(json.dumps(reading), flush=True)
+            else:
+                console.print(_render(reading))
+            if args.once:
+                break
+        return 0
+    with Live("Reading...", console=console, screen=True, auto_refresh=False) as live:
+        live.refresh()
+        for reading in readings:
+            live.update(_render(reading), refresh=True)
+    return 0
+
+
+def _readings(interval: float) -> Iterator[Entry]:
+    before = None
+    while True:
+        now = {
+            report["generation"]: {**report, "pid": process["pid"], "time": process["time"]}
+            for process in _monitor.read_host()
+            for report in process["engines"]
+        }
+        if before is not None:
+            engines = [_compare(before.get(key, report), report) for key, report in now.items()]
+            engines.sort(key=lambda engine: engine["name"])
+            yield {"nics": _host_nics(engines), "engines": engines}
+        before = now
+        time.sleep(interval)
+
+
+def _compare(old: Entry, new: Entry) -> Entry:
+    elapsed = new["time"] - old["time"] or 1
+    earlier = {(nic["transport"], nic["name"]): nic for nic in old["nics"]}
+
+    def rates(then: Entry, now: Entry) -> Entry:
+        return {
+            f"{way}_per_second": (now[f"bytes_{way}"] - then.get(f"bytes_{way}", 0)) / elapsed
+            for way in ("sent", "received")
+        }
+
+    rails = [
+        {"peer": peer["name"] or peer["address"], **rail}
+        for peer in new["peers"]
+        for rail in peer["rails"]
+    ]
+    count = Counter((rail["transport"], rail["local"], rail["state"]) for rail in rails)
+    nics = []
+    for nic in new["nics"]:
+        key = nic["transport"], nic["name"]
+        nics.append(
+            {name: nic[name] for name in ("transport", "name", "errors", "retries")}
+            | rates(earlier.get(key, {}), nic)
+            | {f"rails_{state}": count[(*key, state)] for state in ("up", "failed")}
+        )
+    return {
+        **{name: new[name] for name in ("name", "address", "pid")},
+        **rates(old["counters"], new["counters"]),
+        "peers": len({peer["name"] for peer in new["peers"] if peer["state"] == "connected"}),
+        "errors": new["counters"]["errors"],
+        "nics": nics,
+        "failed_rails": [
+            {name: rail[name] for name in ("peer", "transport", "local", "remote", "reason")}
+            for rail in rails
+            if rail["state"] == "failed"
+        ],
+    }
+
+
+def _flow(entry: Entry) -> float:
+    return float(entry["sent_per_second"] + entry["received_per_second"])
+
+
+def _host_nics(engines: list[Entry]) -> list[Entry]:
+    """Each NIC over all engines: a rank rightly leaves the NICs of other GPUs alone."""
+    totals: dict[tuple[str, str], Entry] = {}
+    for engine in engines:
+        for nic in engine["nics"]:
+            total = totals.setdefault((nic["transport"], nic["name"]), {})
+            for name, value in nic.items():
+                total[name] = value if isinstance(value, str) else total.get(name, 0) + value
+    nics = list(totals.values())
+    for nic in nics:
+        most = max(_flow(other) for other in nics if other["transport"] == nic["transport"])
+        if nic["rails_failed"] and not nic["rails_up"]:
+            nic["state"] = "failed"
+        else:
+            nic["state"] = "busy" if _flow(nic) > most * _IDLE_SHARE else "idle"
+    return sorted(nics, key=lambda nic: (nic["transport"], len(nic["name"]), nic["name"]))
+
+
+def _render(reading: Entry) -> RenderableType:
+    nics, engines = reading["nics"], reading["engines"]
+    if not engines:
+        return "No engine of this user is running in this network namespace."
+
+    def speeds(entry: Entry) -> list[str]:
+        return [_show.rate(entry[f"{way}_per_second"]) for way in ("sent", "received")]
+
+    most = max(map(_flow, nics), default=0) or 1
+    nic_rows = [
+        (
+            *(nic["name"], nic["transport"], *speeds(nic), nic["rails_up"], nic["errors"]),
+            _show.text(nic["state"], _STYLES[nic["state"]]),
+            _show.text(("█" * round(10 * _flow(nic) / most)).ljust(10), "green"),
+        )
+        for nic in nics
+    ]
+    engine_rows = [
+        (
+            *(engine["name"], engine["pid"], *speeds(engine), engine["peers"], engine["errors"]),
+            _show.shares({nic["name"]: _flow(nic) for nic in engine["nics"]}),
+        )
+        for engine in engines
+    ]
+    failure_rows = [
+        (engine["name"], rail["peer"], f"{rail['local']} > {rail['remote']}", rail["reason"])
+        for engine in engines
+        for rail in engine["failed_rails"]
+    ]
+    flow = "Sent>", "Received>"
+    parts: list[RenderableType] = [
+        _show.table(None, ("NIC", "Via", *flow, "Rails>", "Errors>", "State", ""), nic_rows),
+        "",
+        _show.table(None, ("Engine", "PID>", *flow, "Peers>", "Errors>", "NICs"), engine_rows),
+    ]
+    if failure_rows:
+        failures = _show.table("Failed rails", ("Engine", "Peer", "Rail", "Reason"), failure_rows)
+        failures.row_styles = ["red"]
+        parts += ["", failures]
+    return Group(*parts)
