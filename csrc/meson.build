@@ -20,6 +20,7 @@ libpyxfer = shared_library(
   'pyxfer',
   c_sources,
   soversion: '1',
+  install: true,
   include_directories: c_includes,
   c_args: c_arguments,
   dependencies: c_dependencies,

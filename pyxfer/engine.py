@@ -1,0 +1,215 @@
+"""The engine: one for each process, as a rule."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pyxfer import _memory, _native
+from pyxfer._core import Core
+from pyxfer._native import PENDING, check, encode, ffi, lib, text, unsigned
+from pyxfer.errors import InvalidError, InvalidTypeError
+from pyxfer.peer import Peer
+from pyxfer.region import Access, Region
+from pyxfer.transfer import Arrival
+
+if TYPE_CHECKING:
+    from pyxfer._events import Events
+    from pyxfer.metadata import Store
+
+
+class Notification(NamedTuple):
+    """What a peer sent with `notify`."""
+
+    sender: str
+    data: bytes
+
+
+class Engine:
+    """Serves this process's registered memory to peers, and starts transfers to theirs.
+
+    name: how peers know it; by default its address.
+    listen: a host or host:port; by default a free port on loopback.
+    metadata: a store that maps names to addresses, such as "etcd://10.0.0.1:2379".
+    settings: any other setting. One that is left out or None is read from PYXFER_<NAME>.
+
+    It is thread-safe. It closes at the end of a `with` block, at exit, and when neither it nor
+    any of its regions, peers and transfers is referred to any more.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        listen: str | None = None,
+        metadata: str | Store | None = None,
+        **settings: object,
+    ) -> None:
+        from pyxfer import _monitor
+        from pyxfer.metadata import _directory
+
+        self._core = core = Core({"name": name, "listen": listen, **settings})
+        self._handle = core.handle
+        self._finalizer = weakref.finalize(self, core.close)
+        self._name = text(lib.pyxfer_engine_name(core.handle))
+        self._address = text(lib.pyxfer_engine_address(core.handle))
+        self._lock = threading.Lock()
+        self._event_waiters: Events | None = None
+        try:
+            self._directory = _directory.join(self, metadata)
+            core.on_close.callback(self._directory.close)
+            core.on_close.callback(_monitor.attach(self).close)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def from_mooncake_config(
+        cls, path: str | os.PathLike[str], role: str, **settings: Any
+    ) -> Engine:
+        """Open the "prefill" or "decode" engine that vLLM's mooncake_config.json describes."""
+        from pyxfer.compat._config import engine_arguments
+
+        return cls(**{**engine_arguments(path, role), **settings})
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def address(self) -> str:
+        """The host:port that peers connect to."""
+        return self._address
+
+    def register(
+        self, source: Any, name: str | None = None, *, access: Access | None = None
+    ) -> Region:
+        """Register a NumPy array, a torch tensor, a CUDA array, a DLPack object or a buffer.
+
+        It must be contiguous. It is not copied, and is kept alive until it is unregistered.
+        `access` is what peers may do: "read-write", "read", "write", or "local" for nothing. The
+        default is "read-write", or "read" for read-only memory.
+        """
+        memory = _memory.describe(source)
+        if not memory.nbytes:
+            raise InvalidError(
+                f"the {type(source).__name__} is empty: there is nothing to register"
+            )
+        if not memory.contiguous:
+            raise InvalidError(
+                f"the {type(source).__name__} is not contiguous (shape {memory.shape}, strides "
+                f"{memory.strides} bytes): register the memory that it is a view of"
+            )
+        return Region(
+            self, memory.address, memory.nbytes, name, access, memory.read_only, memory.owner
+        )
+
+    def register_address(
+        self,
+        address: int,
+        nbytes: int,
+        name: str | None = None,
+        *,
+        access: Access | None = None,
+        owner: object = None,
+    ) -> Region:
+        """Register a range of host or GPU memory, and keep `owner` alive until it is withdrawn."""
+        address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
+        return Region(self, address, nbytes, name, access, False, owner)
+
+    def connect(self, target: str, timeout: float | None = None, *, wait: bool = True) -> Peer:
+        """Connect to an engine by its address, or by its name if there is a metadata store.
+
+        With `wait=False` this returns before the handshake, and transfers report its failure.
+        """
+        if not isinstance(target, str):
+            raise InvalidTypeError(
+                f"connect to an address or a name, not a {type(target).__name__}"
+            )
+        _native.deadline(timeout)
+        peer = self._directory.connect(target, timeout)
+        if wait:
+            try:
+                peer.ping(timeout).wait()
+            except BaseException:
+                peer.close()
+                raise
+        return peer
+
+    def _dial(self, address: str, name: str | None) -> Peer:
+        return Peer(self, address, name)
+
+    def disconnect(self, name: str) -> None:
+        """Drop every connection to and from the engines with this name, and fence them.
+
+        On return no byte of their transfers so far lands here. A later transfer connects anew.
+        """
+        check(lib.pyxfer_disconnect(self._handle, encode(name, "the peer's name")))
+
+    def peers(self, timeout: float | None = None) -> list[str]:
+        """The names of the other engines in the metadata store."""
+        return self._directory.peers(timeout)
+
+    def wait_for_peers(self, peers: int | Iterable[str], timeout: float | None = None) -> list[str]:
+        """Wait until that many engines in the store, or the named ones, answer. Return them."""
+        return self._directory.wait_for_peers(peers, timeout)
+
+    def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
+        """Grant a request id to peers' transfers, which move nothing until then.
+
+        The arrival succeeds once `senders` transfers without `more=True`, and all that came before
+        them, have succeeded. It fails as soon as one fails or its sender is lost.
+        """
+        request, senders = unsigned(request, "request"), unsigned(senders, "senders", 32)
+        out = ffi.new("pyxfer_transfer **")
+        check(lib.pyxfer_expect(self._handle, request, senders, _native.deadline(timeout), out))
+        return Arrival(out[0], self)
+
+    def next_notification(self, timeout: float | None = None) -> Notification | None:
+        """Take the oldest notification. Returns None if there is none after `timeout` seconds."""
+        out = ffi.new("pyxfer_notification **")
+        status = _native.wait(
+            lambda seconds: lib.pyxfer_next_notification(self._handle, seconds, out), timeout
+        )
+        if status == PENDING:
+            return None
+        check(status)
+        try:
+            return Notification(text(out[0].sender), ffi.buffer(out[0].data, out[0].length)[:])
+        finally:
+            lib.pyxfer_free(out[0])
+
+    async def next_notification_async(self) -> Notification:
+        """Await the oldest notification. Cancelling the task loses none."""
+        while (notification := self.next_notification(0)) is None:
+            await self._events().notification()
+        return notification
+
+    def _events(self) -> Events:
+        from pyxfer._events import Events  # asyncio is slow to import
+
+        with self._lock:
+            self._event_waiters = self._event_waiters or Events(self._core)
+            return self._event_waiters
+
+    def stats(self) -> dict[str, Any]:
+        """Every choice with its reason, and counters for each peer, transport and NIC."""
+        return _native.take_json(lib.pyxfer_engine_report, self._handle)
+
+    def close(self) -> None:
+        """Cancel all transfers and withdraw all regions. On return no byte lands here."""
+        self._core.close()
+        self._finalizer.detach()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._core.closed else ""
+        return f"<pyxfer.Engine {self._name!r} at {self._address}{state}>"

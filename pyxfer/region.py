@@ -1,0 +1,117 @@
+"""Registered memory, here and at a peer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from pyxfer import _memory, _native
+from pyxfer._native import NULL, check, ffi, lib, text
+from pyxfer.errors import InvalidError, StaleError
+
+if TYPE_CHECKING:
+    from pyxfer.engine import Engine
+
+Access = Literal["read-write", "read", "write", "local"]
+
+_REMOTE = lib.PYXFER_REMOTE_READ | lib.PYXFER_REMOTE_WRITE
+_BITS: dict[Access, int] = {
+    "read-write": _REMOTE,
+    "read": lib.PYXFER_REMOTE_READ,
+    "write": lib.PYXFER_REMOTE_WRITE,
+    "local": 0,
+}
+_ACCESS = {bits: access for access, bits in _BITS.items()}
+
+
+class _Described:
+    __slots__ = ("_key", "access", "address", "memory", "name", "nbytes")
+
+    def __init__(self, info: Any) -> None:
+        self._key: int = info.key
+        self.name: str | None = text(info.name) or None
+        self.address: int = info.address
+        self.nbytes: int = info.length
+        self.access: Access = _ACCESS[info.access & _REMOTE]
+        self.memory: Literal["host", "cuda"] = "cuda" if info.memory == lib.PYXFER_CUDA else "host"
+
+    def __repr__(self) -> str:
+        return (
+            f"<pyxfer.{type(self).__name__} {self.name or hex(self.address)!r}: "
+            f"{self.nbytes} bytes of {self.memory} memory, {self.access}>"
+        )
+
+
+class RemoteRegion(_Described):
+    """A peer's region, from `Peer.region`. It is refused once the peer withdraws it or restarts."""
+
+    __slots__ = ()
+
+
+class Region(_Described):
+    """Memory registered with `Engine.register`.
+
+    It stays registered, and its memory alive, until `unregister` or the engine's end, whether or
+    not this object is kept. Leaving a `with` block unregisters it.
+    """
+
+    __slots__ = ("_engine", "_tensor", "_tensor_address")
+
+    def __init__(
+        self,
+        engine: Engine,
+        address: int,
+        nbytes: int,
+        name: str | None,
+        access: Access | None,
+        read_only: bool,
+        owner: Any,
+    ) -> None:
+        if access is None:
+            access = "read" if read_only else "read-write"
+        if access not in _BITS:
+            raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
+        bits = _BITS[access]
+        if read_only:
+            if bits & lib.PYXFER_REMOTE_WRITE:
+                raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
+            bits |= lib.PYXFER_READ_ONLY
+        self._engine = engine
+        self._tensor: Any = None
+        if _memory.is_tensor(owner):
+            self._tensor, self._tensor_address = owner, owner.data_ptr()
+            owner = owner, _memory.hold_storage(owner)
+
+        key, core = ffi.new("pyxfer_region *"), engine._core
+        c_name = NULL if name is None else _native.encode(name, "the region's name")
+        check(
+            lib.pyxfer_register(core.handle, ffi.cast("void *", address), nbytes, c_name, bits, key)
+        )
+        core.owners[key[0]] = owner
+        info = _native.struct("pyxfer_region_info")
+        check(lib.pyxfer_region_describe(core.handle, key[0], info))
+        super().__init__(info)
+        if self.memory == "cuda":
+            core.gpu_regions.add(self._key)
+
+    def unregister(self) -> None:
+        """Withdraw the region. On return no byte lands in it. This may be repeated.
+
+        Raises `StillMappedError` if a peer has not let go of this GPU memory. The registered
+        object is then kept alive for the rest of the process.
+        """
+        self._tensor = None
+        self._engine._core.unregister(self._key)
+
+    def _check_tensor(self, tensor: Any) -> None:
+        if tensor.data_ptr() != self._tensor_address:
+            self.unregister()
+            raise StaleError(
+                f"the tensor of {self!r} has moved since it was registered, as resize_(), set_() "
+                "or assigning to .data do; it is now unregistered, so register it again"
+            )
+
+    def __enter__(self) -> Region:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.unregister()

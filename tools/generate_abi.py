@@ -1,0 +1,17 @@
+"""Turn pyxfer.h into cffi's ABI-mode module, so that importing pyxfer parses no C."""
+
+import re
+import sys
+from pathlib import Path
+
+import cffi
+
+header, module = sys.argv[1:]
+text = Path(header).read_text(encoding="utf-8")
+text = re.sub(r"#ifdef __cplusplus.*?#endif", "", text, flags=re.DOTALL)
+text = re.sub(r"^#(?!define \w+ +\d).*", "", text, flags=re.MULTILINE)  # keep numeric constants
+
+builder = cffi.FFI()
+builder.cdef(text)
+builder.set_source("pyxfer._abi", None)
+builder.emit_python_code(module)
