@@ -1,0 +1,35 @@
+"""Run a program with pyxfer in the place of `mooncake.engine`, in it and in all its children.
+
+The rest of an installed Mooncake keeps working. Example: pyxfer run -- vllm serve MODEL ...
+"""
+
+import argparse
+import os
+import signal
+import sys
+
+from pyxfer.compat._shim import FOLDER
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "pyxfer run -- COMMAND..."
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+
+def main(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        print("pyxfer run: name a program, as in: pyxfer run -- vllm serve MODEL", file=sys.stderr)
+        return 2
+    path = os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")]))
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        # The program takes over this process, and so its signals and its exit status.
+        os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": path})
+    except OSError as error:
+        print(f"pyxfer run: cannot start {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as shells do

@@ -1,0 +1,1 @@
+"""Stand-ins that let programs written for other transfer engines run on pyxfer."""

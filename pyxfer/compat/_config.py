@@ -1,0 +1,164 @@
+"""Mooncake's arguments, MC_* variables and configuration file, as pyxfer's settings."""
+
+import functools
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from pyxfer.errors import InvalidError
+
+log = logging.getLogger("pyxfer")
+
+_SETTINGS = {
+    "MC_CUSTOM_TOPO_JSON": "nic_matrix",
+    "MC_GID_INDEX": "gids",
+    "MC_IB_PORT": "rdma_port",
+    "MC_IB_SL": "rdma_service_level",
+    "MC_IB_TC": "rdma_traffic_class",
+    "MC_MTU": "rdma_mtu",
+    "MC_NUM_QP_PER_EP": "rdma_lanes",
+    "MC_PKEY_INDEX": "rdma_pkey_index",
+    "MC_TE_FILTERS": "devices",
+}
+_READ_ELSEWHERE = [
+    "MC_FORCE_HCA",
+    "MC_FORCE_TCP",
+    "MC_HANDSHAKE_CONNECT_TIMEOUT",
+    "MC_HANDSHAKE_PORT",
+    "MC_IB_PCI_RELAXED_ORDERING",
+    "MC_LEGACY_RPC_PORT_BINDING",
+    "MC_LOG_LEVEL",
+    "MC_MAX_PRC_PORT",
+    "MC_MAX_RPC_PORT",
+    "MC_METADATA_CLUSTER_ID",
+    "MC_MIN_PRC_PORT",
+    "MC_MIN_RPC_PORT",
+    "MC_REDIS_DB_INDEX",
+    "MC_REDIS_PASSWORD",
+    "MC_TCP_BIND_ADDRESS",
+    "MC_TRANSFER_TIMEOUT",
+]
+_NOT_THE_ENGINES = ("MC_MS_", "MC_STORE_", "MC_TE_DEVICE", "MC_TE_PROTOCOL")  # the store, LMCache
+_ROLES = {"prefill": 0, "kv_producer": 0, "decode": 1, "kv_consumer": 1}
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def number(name: str, default: int) -> int:
+    try:
+        return int(variable(name) or default)
+    except ValueError:
+        raise InvalidError(f"{name} is {variable(name)!r}, but must be a whole number") from None
+
+
+def split_address(text: str, *, needs_port: bool = False) -> tuple[str, int | None]:
+    """Return the host and port. In a bare IPv6 address only `needs_port` makes the end a port."""
+    text = text.strip()
+    host, colon, port = text.rpartition(":")
+    bare_ipv6 = ":" in host and not host.endswith("]")
+    if colon and port.strip().isdecimal() and (needs_port or not bare_ipv6):
+        return host.strip(" []"), int(port)
+    return text.strip("[]"), None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_peer_to_peer(metadata: str) -> bool:
+    return metadata.strip().upper() in ("", "P2PHANDSHAKE")
+
+
+def with_scheme(metadata: str, scheme: str) -> str:
+    metadata, scheme = metadata.strip(), scheme.strip().lower()
+    keep = is_peer_to_peer(metadata) or "://" in metadata or not scheme
+    return metadata if keep else f"{scheme}://{metadata}"
+
+
+def port_range() -> range | None:
+    """Return the ports that the operator allows, as for a firewall, or None for any."""
+    names = [f"MC_{end}_{rpc}_PORT" for end in ("MIN", "MAX") for rpc in ("RPC", "PRC")]
+    if not any(map(variable, names)):
+        return None
+    least = number(names[0], number(names[1], 15000))
+    most = number(names[2], number(names[3], 17000))
+    if not 0 < least <= most <= 65535:
+        raise InvalidError(f"{names[0]} to {names[2]} is {least} to {most}, which holds no port")
+    return range(least, most + 1)
+
+
+def settings(protocol: str, devices: str | None) -> dict[str, Any]:
+    """Return the settings that Mooncake's would give, bar those that a PYXFER_* variable has."""
+    found: dict[str, Any] = {setting: variable(name) for name, setting in _SETTINGS.items()}
+    found |= _paths(protocol, devices or "")
+    if "MC_FORCE_TCP" in os.environ:
+        found["transports"] = "tcp"
+    elif "MC_FORCE_HCA" in os.environ:
+        found["transports"] = "rdma"
+    if ordering := variable("MC_IB_PCI_RELAXED_ORDERING"):
+        found["rdma_relaxed_ordering"] = "yes" if ordering == "2" else ordering
+    if variable("MC_TRANSFER_TIMEOUT"):
+        found["timeout"] = max(number("MC_TRANSFER_TIMEOUT", 0), 5)
+    level = variable("MC_LOG_LEVEL").lower()
+    found["log_level"] = "debug" if level == "trace" else level
+    return {
+        name: value
+        for name, value in found.items()
+        if value and not variable(f"PYXFER_{name.upper()}")
+    }
+
+
+@functools.cache
+def name_ignored_variables() -> None:
+    ignored = sorted(
+        name
+        for name in os.environ.keys() - _SETTINGS - set(_READ_ELSEWHERE)
+        if name.startswith(("MC_", "WITH_NVIDIA_PEERMEM")) and not name.startswith(_NOT_THE_ENGINES)
+    )
+    if ignored:
+        log.warning("these Mooncake variables have no effect on pyxfer: %s", ", ".join(ignored))
+
+
+def _paths(protocol: str, devices: str) -> dict[str, str]:
+    found = {"devices": devices} if devices.strip(", \t\r\n") else {}
+    return found | ({"transports": "tcp"} if protocol.strip().lower() == "tcp" else {})
+
+
+def engine_arguments(path: str | os.PathLike[str], role: str) -> dict[str, Any]:
+    """Return Engine's arguments for one side of vLLM's older `mooncake_config.json`."""
+    side = _ROLES.get(role.strip().lower())
+    if side is None:
+        raise InvalidError(f"role is {role!r}, but must be one of {', '.join(_ROLES)}")
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InvalidError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InvalidError(f"{path} must hold a JSON object")
+
+    def text(field: str) -> str:
+        value = config.get(field)
+        if not isinstance(value, str | None):
+            raise InvalidError(f"{path}: {field} is {value!r:.60}, but must be text")
+        return (value or "").strip()
+
+    def address(field: str) -> tuple[str, int]:
+        host, port = split_address(text(field), needs_port=True)
+        if not host or port is None:
+            raise InvalidError(f"{path}: {field} is {text(field)!r:.60}, but must be host:port")
+        return host, port
+
+    prefill, decode = address("prefill_url"), address("decode_url")
+    if decode == prefill:
+        decode = decode[0], decode[1] + 100
+    if text("protocol").lower() not in ("", "rdma", "tcp"):
+        raise InvalidError(f"{path}: protocol is {text('protocol')!r:.60}, but must be rdma or tcp")
+    here = join_address(*(prefill, decode)[side])
+    arguments = {"name": here, "listen": here}
+    if not is_peer_to_peer(text("metadata_server")):
+        arguments["metadata"] = with_scheme(text("metadata_server"), text("metadata_backend"))
+    return arguments | settings(text("protocol"), text("device_name"))

@@ -1,0 +1,146 @@
+"""Mooncake's ways to spell a batch, as the C library's lists and grids."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyxfer._native import ffi, lib
+
+Numbers = Sequence[int] | NDArray[np.integer[Any]]
+
+_LIST, _GRID = ffi.typeof("pyxfer_list *"), ffi.typeof("pyxfer_grid *")
+_WORDS, _FIELDS = ffi.typeof("uint64_t[]"), ffi.typeof("pyxfer_field[]")
+
+
+class Batch(NamedTuple):
+    submit: Any  # pyxfer_submit_list or pyxfer_submit_grid
+    description: Any
+    nbytes: int
+    columns: tuple[Any, ...]  # what `description` points into
+
+
+class MalformedError(ValueError):
+    """A batch that Mooncake answers with an error code, where it raises for other mistakes."""
+
+
+def words(values: Numbers) -> "array[int] | NDArray[np.uint64]":
+    """Return addresses or lengths as 64-bit words; TypeError for negatives and floats."""
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu":
+        if values.dtype.kind == "i" and values.size and values.min() < 0:
+            raise TypeError("addresses and lengths cannot be negative")
+        return np.ascontiguousarray(values, np.uint64)
+    column = array("L")  # "Q" has the same width, but converts at a third of the speed
+    try:
+        column.fromlist(values if type(values) is list else list(values))
+    except OverflowError:
+        raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
+    return column
+
+
+def from_lists(local: Numbers, remote: Numbers, lengths: Numbers) -> Batch:
+    count = len(lengths)
+    if not len(local) == len(remote) == count:
+        raise MalformedError(_unequal(local, remote, lengths))
+    # `[n] * count` holds one object, which `count` recognises without looking at its value.
+    if (
+        type(lengths) is list
+        and count
+        and lengths[0] is lengths[-1]
+        and lengths.count(lengths[0]) == count
+    ):
+        return _list(words(local), words(remote), None, words(lengths[:1])[0])
+    return _list(words(local), words(remote), words(lengths))
+
+
+def from_arrays(local: Any, remote: Any, lengths: Any) -> Batch:
+    local = _table("buffers", local)
+    remote = _table("peer_buffer_addresses", remote)
+    lengths = _table("lengths", lengths)
+    if not len(local) == len(remote) == len(lengths):
+        raise ValueError(_unequal(local, remote, lengths))
+    return _list(local, remote, lengths)
+
+
+def from_pages(local_pages: Any, remote_pages: Any, fields: Any) -> Batch:
+    local, remote = _table("src_pages", local_pages), _table("dst_pages", remote_pages)
+    rows = _table("fields", fields, width=5)
+    if len(local) != len(remote):
+        raise ValueError(f"there are {len(local)} src_pages but {len(remote)} dst_pages")
+    if ((local | remote) >> 63).any():
+        raise ValueError("page numbers cannot be negative")
+    if (rows[:, [1, 3, 4]] >> 63).any() or not rows[:, 4].all():
+        raise ValueError("each field needs a length above 0, and strides of 0 or more")
+    table = np.zeros((len(rows), 7), np.uint64)  # region keys stay 0: addresses are absolute
+    table[:, [1, 2, 4, 5, 6]] = rows
+    columns = (
+        ffi.from_buffer(_FIELDS, table),
+        ffi.from_buffer(_WORDS, local),
+        ffi.from_buffer(_WORDS, remote),
+    )
+    grid = ffi.new(_GRID, (ffi.sizeof(_GRID.item), len(rows), columns[0], len(local), *columns[1:]))
+    return Batch(lib.pyxfer_submit_grid, grid, int(rows[:, 4].sum()) * len(local), columns)
+
+
+def from_scatter(
+    local_bases: Numbers,
+    local_capacities: Numbers,
+    remote_bases: Numbers,
+    remote_capacities: Numbers,
+    local_offsets: Sequence[Numbers],
+    remote_offsets: Sequence[Numbers],
+    lengths: Sequence[Numbers],
+) -> Batch:
+    """Flatten pairs of buffers, each with its own pieces."""
+    counts = [len(row) for row in lengths]
+    sizes = _joined(lengths)
+
+    def addresses(bases: Numbers, capacities: Numbers, rows: Sequence[Numbers]) -> Any:
+        if not len(bases) == len(capacities) == len(counts) or list(map(len, rows)) != counts:
+            raise MalformedError("the lists of a scatter transfer differ in length")
+        base, capacity = (np.repeat(words(values), counts) for values in (bases, capacities))
+        offsets = _joined(rows)
+        if ((offsets > capacity) | (sizes > capacity - offsets) | (base > ~capacity)).any():
+            raise MalformedError("a piece of a scatter transfer lies outside its buffer")
+        return base + offsets
+
+    local = addresses(local_bases, local_capacities, local_offsets)
+    return _list(local, addresses(remote_bases, remote_capacities, remote_offsets), sizes)
+
+
+def _joined(rows: Sequence[Numbers]) -> NDArray[np.uint64]:
+    return np.concatenate([np.empty(0, np.uint64), *map(words, rows)])
+
+
+def _list(local: Any, remote: Any, lengths: Any, length: int = 0) -> Batch:
+    count = len(local)
+    columns = (
+        ffi.from_buffer(_WORDS, local),
+        ffi.from_buffer(_WORDS, remote),
+        ffi.NULL if lengths is None else ffi.from_buffer(_WORDS, lengths),
+    )
+    nbytes = count * length if lengths is None else int(np.frombuffer(lengths, np.uint64).sum())
+    pieces = ffi.new(_LIST, (ffi.sizeof(_LIST.item), 0, 0, count, *columns, length))
+    return Batch(lib.pyxfer_submit_list, pieces, nbytes, columns)
+
+
+def _table(name: str, buffer: Any, width: int | None = None) -> NDArray[np.uint64]:
+    """View a buffer of 64-bit integers, without a copy."""
+    try:
+        table = np.asarray(memoryview(buffer))
+    except TypeError:
+        raise TypeError(f"{name} must be an array, not a {type(buffer).__name__}") from None
+    if table.dtype not in (np.uint64, np.int64) or not table.flags.c_contiguous:
+        raise TypeError(f"{name} must be a contiguous array of uint64 or int64")
+    if table.ndim == 0 or table.shape[1:] != (() if width is None else (width,)):
+        wanted = "one dimension" if width is None else f"the shape (rows, {width})"
+        raise TypeError(f"{name} must have {wanted}, but has the shape {table.shape}")
+    return table.view(np.uint64)
+
+
+def _unequal(local: Any, remote: Any, lengths: Any) -> str:
+    return (
+        f"there are {len(local)} buffers, {len(remote)} peer addresses and {len(lengths)} lengths"
+    )

@@ -1,0 +1,193 @@
+"""An open engine, its peers by session id, and transfers between absolute addresses."""
+
+import os
+import random
+import socket
+from typing import Any
+
+import pyxfer
+from pyxfer import _native
+from pyxfer._native import PENDING, SLICE, ffi, lib
+from pyxfer.compat import _config
+from pyxfer.compat._config import log, number, variable
+from pyxfer.compat.mooncake._batches import Batch
+
+_OUT, _OPTIONS = ffi.typeof("pyxfer_transfer **"), ffi.typeof("pyxfer_options *")
+_OPTIONS_SIZE = ffi.sizeof("pyxfer_options")
+_new, _submit, _wait, _free = ffi.new, lib.pyxfer_submit, lib.pyxfer_wait, lib.pyxfer_transfer_free
+
+_SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
+_SWEEP_AT = 64  # peers
+_PORT_TRIES = 500
+
+
+class Session:
+    def __init__(self, host: str, metadata: str, protocol: str, devices: str | None) -> None:
+        self._named = not _config.is_peer_to_peer(metadata)
+        self._default_port = number("MC_HANDSHAKE_PORT", 12001)
+        self.connect_timeout = max(number("MC_HANDSHAKE_CONNECT_TIMEOUT", 5), 1)
+        self.engine = _open(host, metadata, protocol, devices)
+        report = self.engine.stats()
+        _explain_protocol(protocol, report)
+        self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
+        self._peers: dict[str, pyxfer.Peer] = {}
+        self._sweep_at = _SWEEP_AT
+        self._plain = self._options(0, SLICE)
+
+    def peer(self, target: str) -> pyxfer.Peer:
+        """Return the peer, without waiting for a connection, so that a frozen one holds no lock."""
+        peer = self._peers.get(target)
+        if peer is None:
+            if not isinstance(target, str):
+                raise TypeError(f"a peer's name must be a str, not {type(target).__name__}")
+            if len(self._peers) >= self._sweep_at:
+                self._sweep()
+            name = target
+            if not self._named:
+                host, port = _config.split_address(target, needs_port=True)
+                name = _config.join_address(host, self._default_port if port is None else port)
+            return self._peers.setdefault(target, self.engine.connect(name, wait=False))
+        if peer._refresh:
+            peer._refresh(peer, None)
+        return peer
+
+    def _sweep(self) -> None:
+        """Forget the peers that are gone. A transfer under way keeps its own alive."""
+        for target, peer in self._peers.copy().items():
+            if not peer.connected:
+                self._peers.pop(target, None)
+        self._sweep_at = max(2 * len(self._peers), _SWEEP_AT)
+
+    def move(self, target: str, direction: int, local: int, remote: int, length: int) -> int:
+        """Move one piece and return 0 or -1. This is the path of small transfers: keep it short."""
+        out = _new(_OUT)
+        try:
+            peer = self._peers.get(target)
+            if peer is None or self._named:
+                peer = self.peer(target)
+            options = self._plain if length <= _SMALL else self._options(length, SLICE)
+            status = _submit(peer._handle, direction, 0, local, 0, remote, length, options, out)
+            if not status:
+                while (status := _wait(out[0], SLICE)) == PENDING:
+                    pass
+                if not status:
+                    return 0
+            raise _native.error(status)
+        except OverflowError:
+            raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
+        except pyxfer.Error as error:
+            return failed(target, direction, error)
+        finally:
+            _free(out[0])  # after Ctrl-C this cancels, so the caller has its buffer back
+
+    def run(
+        self,
+        target: str,
+        direction: int,
+        batch: Batch,
+        notification: bytes | None = None,
+        stream: int | None = None,
+    ) -> None:
+        """Move a batch, or raise."""
+        options = self._options(batch.nbytes, SLICE)
+        if notification is not None:
+            options.notification = _kept = ffi.from_buffer(notification)
+            options.notification_length = len(notification)
+        if stream is not None:
+            options.flags |= lib.PYXFER_AFTER_STREAM
+            options.after = _native.unsigned(stream, "stream_ptr")
+        peer, out = self.peer(target), _new(_OUT)
+        try:
+            _native.check(batch.submit(peer._handle, direction, batch.description, options, out))
+            while (status := _wait(out[0], SLICE)) == PENDING:
+                pass
+            _native.check(status)
+        finally:
+            _free(out[0])
+
+    def start(self, target: str, direction: int, batch: Batch) -> pyxfer.Transfer:
+        peer, out = self.peer(target), _new(_OUT)
+        if not peer.connected:
+            # Mooncake refuses a submission to a closed port. A silent peer is left to the deadline.
+            probe = peer.ping()
+            try:
+                probe.wait(SLICE)
+            finally:
+                probe.cancel()
+        options = self._options(batch.nbytes, 0)
+        _native.check(batch.submit(peer._handle, direction, batch.description, options, out))
+        return pyxfer.Transfer(out[0], self.engine, peer._handle)
+
+    def _options(self, nbytes: int, wait: float) -> Any:
+        deadline = min(self._timeout + nbytes * 1e-9, 1e9)
+        return _new(_OPTIONS, (_OPTIONS_SIZE, lib.PYXFER_UNREGISTERED, deadline, wait))
+
+
+def failed(target: str, direction: int, error: Exception) -> int:
+    verb = "write to" if direction == lib.PYXFER_WRITE else "read from"
+    log.error("a %s %r failed: %s", verb, target, error)
+    return -1
+
+
+def nic_matrix(settings: dict[str, Any]) -> dict[str, list[list[str]]]:
+    places = _native.survey(**settings).get("rdma", {}).get("locations", [])
+    matrix = {place["name"]: [place["preferred"], place["fallback"]] for place in places}
+    return matrix or {"cpu:0": [[], []]}
+
+
+def _open(name: str, metadata: str, protocol: str, devices: str | None) -> pyxfer.Engine:
+    if protocol.strip().lower() == "xgmi":
+        raise pyxfer.InvalidError("pyxfer has no `xgmi` protocol: use `rdma` or `tcp`")
+    _config.name_ignored_variables()
+    settings = _config.settings(protocol, devices)
+    transports = settings.get("transports") or variable("PYXFER_TRANSPORTS")
+    if "devices" in settings and not transports and not any(map(any, nic_matrix({}).values())):
+        del settings["devices"]  # a name can be mistyped only where there are NICs to choose from
+    host, port = _config.split_address(name)
+    ports = _config.port_range()
+    named = not _config.is_peer_to_peer(metadata)
+    settings["metadata"] = metadata if named else "P2PHANDSHAKE"
+    if named:
+        settings["name"] = name.strip()
+        if port and "MC_LEGACY_RPC_PORT_BINDING" in os.environ:
+            ports = range(port, port + 1)
+    if variable("PYXFER_LISTEN"):
+        return pyxfer.Engine(**settings)
+    if named:
+        host = variable("MC_TCP_BIND_ADDRESS") or _host_in_name(host)
+    choices = random.SystemRandom().sample(ports, min(len(ports), _PORT_TRIES)) if ports else [0]
+    while True:
+        try:
+            listen = _config.join_address(host or "127.0.0.1", choices.pop())
+            return pyxfer.Engine(listen=listen, **settings)
+        except pyxfer.SystemCallError:
+            if not choices:
+                raise
+
+
+def _host_in_name(host: str) -> str:
+    """With a store a name is only a label, though as a rule it starts with the host."""
+    try:
+        socket.getaddrinfo(host, None)
+    except (OSError, ValueError):
+        log.warning(
+            "%r is no host, so this engine listens on loopback: for peers on other hosts, set "
+            "MC_TCP_BIND_ADDRESS",
+            host,
+        )
+        return ""
+    return host
+
+
+def _explain_protocol(protocol: str, report: dict[str, Any]) -> None:
+    protocol = protocol.strip().lower()
+    if protocol not in ("", "rdma", "tcp"):
+        log.warning("pyxfer has no protocol %r, so it takes the best transport it has", protocol)
+    elif protocol == "rdma" and not (variable("PYXFER_TRANSPORTS") or "MC_FORCE_TCP" in os.environ):
+        rdma = {entry["name"]: entry for entry in report["transports"]}.get("rdma", {})
+        if not rdma.get("available"):
+            log.warning(
+                "the protocol is `rdma`, but this host has none (%s): other hosts are reached "
+                "over TCP; `pyxfer doctor` says more",
+                rdma.get("reason"),
+            )
