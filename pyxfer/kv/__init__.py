@@ -1,0 +1,245 @@
+"""A paged KV cache that moves by page index, whatever its layout on either side."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pyxfer import _native
+from pyxfer._arrays import uint64_array
+from pyxfer._memory import Memory
+from pyxfer._native import ffi, lib, unsigned
+from pyxfer.errors import ClosedError, InvalidError, LimitError, NotFoundError, OutOfRangeError
+from pyxfer.kv import _layout
+from pyxfer.kv._plan import Plan
+from pyxfer.region import Region
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+    from typing_extensions import Unpack
+
+    from pyxfer.engine import Engine
+    from pyxfer.peer import Options, Peer
+    from pyxfer.transfer import Arrival, Transfer
+
+__all__ = ["KVCache"]
+
+_MAX_RECORD = 4 << 20  # bytes; a tensor takes about 170
+
+
+class KVCache:
+    """One rank's paged KV cache, registered with an engine and described to its peers.
+
+    layers: for each layer one tensor, or the pair (K, V). Any strided view will do.
+    axes: the names of a tensor's axes, in order, out of `page`, `token`, `head`, `dim` and `kv`.
+    first_head: the model-wide number of this rank's first KV head.
+    name: the peer's cache must have the same. It is also the name of a region.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        layers: Iterable[Any],
+        axes: str = "page token head dim",
+        *,
+        first_head: int = 0,
+        name: str = "kv-cache",
+    ) -> None:
+        names, first_head = _layout.parse_axes(axes), unsigned(first_head, "first_head", 32)
+        tensors = _layout.describe_layers(layers, names)
+        self._engine, self._name = engine, name
+        self._regions: list[Region] = []
+        self._plans: weakref.WeakKeyDictionary[Peer, tuple[int, Plan]] = weakref.WeakKeyDictionary()
+        self._arrivals: dict[int, Arrival] = {}
+        self._prune_at = 64
+        self._lock = threading.Lock()  # for the arrivals
+        with contextlib.ExitStack() as undo:
+            homes = self._register([tensor for layer in tensors for tensor in layer], undo)
+            self._layout = _layout.build(tensors, names, first_head, homes)
+            if len(record := self._layout.encode()) > _MAX_RECORD:
+                raise LimitError(f"{len(tensors)} layers are too many to describe in 4 MiB")
+            undo.enter_context(engine.register(record, name=name))
+            self._undo = undo.pop_all()
+
+    def _register(
+        self, tensors: list[Memory], undo: contextlib.ExitStack
+    ) -> dict[int, tuple[int, int]]:
+        """Give tensors that interleave one region. Return key and offset by a tensor's address."""
+        groups: list[tuple[range, list[Memory]]] = []
+        for tensor in sorted(tensors, key=lambda tensor: tensor.address):
+            span, members = _layout.extent(tensor), list[Memory]()
+            if groups and span.start < groups[-1][0].stop:
+                earlier, members = groups.pop()
+                span = range(earlier.start, max(earlier.stop, span.stop))
+            members.append(tensor)
+            groups.append((span, members))
+        homes: dict[int, tuple[int, int]] = {}
+        for span, members in groups:
+            read_only, owner = any(tensor.read_only for tensor in members), members[0].owner
+            region = Region(self._engine, span.start, len(span), None, None, read_only, owner)
+            self._regions.append(undo.enter_context(region))
+            homes |= {one.address: (region._key, one.address - span.start) for one in members}
+        return homes
+
+    def send(
+        self,
+        peer: Peer,
+        pages: ArrayLike,
+        remote_pages: ArrayLike,
+        *,
+        tokens: int | range | None = None,
+        layers: int | range | None = None,
+        **options: Unpack[Options],
+    ) -> Transfer:
+        """Start to copy a sequence from `pages` here to `remote_pages` in the peer's cache.
+
+        The heads that both caches hold are moved. The first call for a peer waits for its layout.
+
+        tokens: how many tokens, or which, counted from the start of the first page. By default
+            all, and then both lists of pages must hold equally many.
+        layers: one layer or a range; by default all.
+
+        The options are those of `Peer.write`. With a `request`, `more` is by default true unless
+        this call reaches the last layer, so layers can be sent in order as they are computed.
+        """
+        return self._move(lib.PYXFER_WRITE, peer, pages, remote_pages, tokens, layers, options)
+
+    def fetch(
+        self,
+        peer: Peer,
+        pages: ArrayLike,
+        remote_pages: ArrayLike,
+        *,
+        tokens: int | range | None = None,
+        layers: int | range | None = None,
+        **options: Unpack[Options],
+    ) -> Transfer:
+        """Start to copy from the peer's `remote_pages` to `pages`. The arguments are `send`'s."""
+        return self._move(lib.PYXFER_READ, peer, pages, remote_pages, tokens, layers, options)
+
+    def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
+        """Grant a request, as `Engine.expect` does, and remember it for `revoke`."""
+        with self._lock:
+            if len(self._arrivals) >= self._prune_at:
+                self._arrivals = {id_: one for id_, one in self._arrivals.items() if not one.done()}
+                self._prune_at = 2 * len(self._arrivals) + 64
+            arrival = self._engine.expect(request, senders=senders, timeout=timeout)
+            self._arrivals[unsigned(request, "request")] = arrival
+        return arrival
+
+    def revoke(self, request: int) -> bool:
+        """Withdraw a grant of `expect`. On return no byte of it lands, so its pages can be reused.
+
+        Returns False if the request is unknown, or had already ended in another way.
+        """
+        with self._lock:
+            arrival = self._arrivals.get(unsigned(request, "request"))
+        return arrival is not None and arrival.revoke()
+
+    def close(self) -> None:
+        """Revoke its grants and unregister its memory. On return no byte lands in it."""
+        self._regions = []
+        for request in list(self._arrivals):
+            self.revoke(request)
+        self._undo.close()
+
+    def __enter__(self) -> KVCache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _move(
+        self,
+        direction: int,
+        peer: Peer,
+        pages: ArrayLike,
+        remote_pages: ArrayLike,
+        tokens: int | range | None,
+        layers: int | range | None,
+        options: Options,
+    ) -> Transfer:
+        if not (regions := self._regions):
+            raise ClosedError("the cache is closed")
+        if getattr(peer, "_engine", None) is not self._engine:
+            raise InvalidError("peer must come from connect() of this cache's engine")
+        layers = _layer_range(layers, len(self._layout.layers))
+        if options.get("request") is not None:
+            options.setdefault("more", layers.stop < len(self._layout.layers))
+        plan, writes = self._plan(peer, options.get("timeout")), direction == lib.PYXFER_WRITE
+        here = _page_list(pages, "pages", plan.local.pages)
+        there = _page_list(remote_pages, "remote_pages", plan.remote.pages)
+        tokens = _token_range(
+            tokens, len(here) * plan.local.page_size, len(there) * plan.remote.page_size
+        )
+        target, size = (there, plan.remote.page_size) if writes else (here, plan.local.page_size)
+        _check_distinct(target[tokens.start // size : -(-tokens.stop // size)])
+        grid = plan.grid(here, there, tokens, layers)
+        return peer._submit_grid(direction, *grid, regions, options)
+
+    def _plan(self, peer: Peer, timeout: float | None) -> Plan:
+        """Return the plan for the cache that the peer has now, which a restart changes."""
+        if not peer.connected:
+            peer.ping(timeout).wait()
+        known, info = self._plans.get(peer), _native.struct("pyxfer_region_info")
+        name = _native.encode(self._name, "name")
+        missing = lib.pyxfer_peer_find_region(peer._handle, name, info)
+        if known and not missing and info.key == known[0]:
+            return known[1]
+        who = f"the cache {self._name!r} of {peer.name or peer.address!r}"
+        try:
+            remote = peer.region(self._name, timeout)
+        except NotFoundError:
+            raise NotFoundError(f"{who} does not exist: that engine must make it first") from None
+        record = bytearray(min(remote.nbytes, _MAX_RECORD))
+        with self._engine.register(record, access="local") as local:
+            peer.read(local, remote, 0, 0, len(record), timeout=timeout).wait()
+        try:
+            plan = Plan(self._layout, _layout.decode(bytes(record)))
+        except InvalidError as error:
+            raise InvalidError(f"{who} does not fit this one: {error}") from None
+        self._plans[peer] = remote._key, plan
+        return plan
+
+
+def _page_list(pages: ArrayLike, what: str, count: int) -> NDArray[np.int64]:
+    numbers = np.frombuffer(ffi.buffer(uint64_array(pages, what)), np.uint64)
+    if len(numbers) and numbers[worst := numbers.argmax()] >= count:
+        raise OutOfRangeError(
+            f"{what}[{worst}] is {numbers[worst]}, but that cache has pages 0 to {count - 1}"
+        )
+    return numbers.view(np.int64)
+
+
+def _check_distinct(pages: NDArray[np.int64]) -> None:
+    ordered = np.sort(pages)
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise InvalidError(f"page {repeated[0]} is named twice as a destination")
+
+
+def _layer_range(layers: int | range | None, count: int) -> range:
+    if layers is None:
+        return range(count)
+    if not isinstance(layers, range):
+        layers = range(layer := unsigned(layers, "layers"), layer + 1)
+    if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
+        raise OutOfRangeError(f"layers is {layers}, but must be consecutive ones in {range(count)}")
+    return layers
+
+
+def _token_range(tokens: int | range | None, room: int, remote_room: int) -> range:
+    holds = f"`pages` hold {room} tokens and `remote_pages` {remote_room}"
+    if tokens is None:
+        if room != remote_room:
+            raise InvalidError(f"{holds}: say how many to move with tokens=")
+        return range(room)
+    if not isinstance(tokens, range):
+        tokens = range(unsigned(tokens, "tokens"))
+    if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop <= min(room, remote_room):
+        raise OutOfRangeError(f"tokens is {tokens}, but must be consecutive and fit: {holds}")
+    return tokens

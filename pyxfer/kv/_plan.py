@@ -1,0 +1,146 @@
+"""From two layouts and two lists of pages to one grid. This is arithmetic only."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyxfer.errors import InvalidError
+from pyxfer.kv._layout import Layout, Part
+
+Words = NDArray[np.uint64]
+
+
+class _Axis(NamedTuple):
+    name: str
+    size: int
+    local_stride: int
+    remote_stride: int
+
+
+class _Fields(NamedTuple):
+    unit: int  # tokens for each pair of indexes
+    table: Words  # rows of pyxfer_field, layer after layer
+    starts: list[int]  # each layer's first row, then the end
+
+
+class Plan:
+    """How bytes move between two caches. Making one refuses layouts that do not fit."""
+
+    def __init__(self, local: Layout, remote: Layout) -> None:
+        self.local, self.remote = local, remote
+        self._heads = _shared_heads(local, remote)
+        self._fields: dict[int, _Fields] = {}
+
+    def grid(
+        self,
+        pages: NDArray[np.int64],
+        remote_pages: NDArray[np.int64],
+        tokens: range,
+        layers: range,
+    ) -> tuple[Words, Words, Words]:
+        """Return the fields, and the local and remote indexes."""
+        # All indexes of a grid move equal amounts, so the unit divides both pages and both ends.
+        unit = math.gcd(self.local.page_size, self.remote.page_size, tokens.start, tokens.stop)
+        if unit not in self._fields:
+            self._fields[unit] = self._tabulate(unit)
+        unit, table, starts = self._fields[unit]
+        positions = np.arange(tokens.start, tokens.stop, unit)
+        return (
+            table[starts[layers.start] : starts[layers.stop]],
+            _indexes(self.local, pages, positions, unit),
+            _indexes(self.remote, remote_pages, positions, unit),
+        )
+
+    def _tabulate(self, unit: int) -> _Fields:
+        blocks: list[Words] = []
+        starts = [0]
+        for ours, theirs in zip(self.local.layers, self.remote.layers, strict=True):
+            starts.append(starts[-1])
+            for here, there, axes in self._blocks(ours, theirs, unit):
+                length, axes = _merge(here.itemsize, axes)
+                if any(axis.name == "token" for axis in axes):
+                    return self._tabulate(1)  # tokens move singly, so each gets an index
+                local = here.offset + (self._heads.start - self.local.first_head) * here.head
+                remote = there.offset + (self._heads.start - self.remote.first_head) * there.head
+                bases = np.array([[local, remote]])
+                for axis in axes:
+                    steps = np.outer(range(axis.size), (axis.local_stride, axis.remote_stride))
+                    bases = (bases[:, None] + steps).reshape(-1, 2)
+                block = np.empty((len(bases), 7), np.uint64)
+                block[:, [1, 4]] = bases
+                block[:, 0], block[:, 2] = here.region, _stride(self.local, here, unit)
+                block[:, 3], block[:, 5] = there.region, _stride(self.remote, there, unit)
+                block[:, 6] = length
+                blocks.append(block)
+                starts[-1] += len(block)
+        return _Fields(unit, np.concatenate(blocks), starts)
+
+    def _blocks(
+        self, ours: list[Part], theirs: list[Part], unit: int
+    ) -> Iterator[tuple[Part, Part, list[_Axis]]]:
+        """Yield one layer's strided blocks: K and V as one if both sides have them fused."""
+        fused = _are_twins(ours) and _are_twins(theirs)
+        for here, there in zip(ours[:1] if fused else ours, theirs, strict=False):
+            axes = [
+                _Axis("token", unit, here.token, there.token),
+                _Axis("head", len(self._heads), here.head, there.head),
+                _Axis("dim", here.width, here.dim, there.dim),
+            ]
+            if fused:
+                gaps = ours[1].offset - here.offset, theirs[1].offset - there.offset
+                axes.append(_Axis("kv", 2, *gaps))
+            yield here, there, axes
+
+
+def _are_twins(parts: list[Part]) -> bool:
+    return len(parts) == 2 and parts[0] == parts[1]._replace(offset=parts[0].offset)
+
+
+def _merge(length: int, axes: list[_Axis]) -> tuple[int, list[_Axis]]:
+    """Grow a piece along the axes that are contiguous on both sides; return it and the others."""
+    others = []
+    for axis in sorted(axes, key=lambda axis: axis.local_stride):
+        if axis.size == 1 or axis.local_stride == axis.remote_stride == length:
+            length *= axis.size
+        else:
+            others.append(axis)
+    return length, others
+
+
+def _stride(layout: Layout, part: Part, unit: int) -> int:
+    """Return the longest step in bytes that reaches the start of every unit in every page."""
+    return math.gcd(part.page, part.token * (unit % layout.page_size))
+
+
+def _indexes(
+    layout: Layout, pages: NDArray[np.int64], positions: NDArray[np.int64], unit: int
+) -> Words:
+    part = layout.layers[0][0]  # all parts have the same ratio of page stride to token stride
+    page, token = np.divmod(positions, layout.page_size)
+    offsets = pages[page] * part.page + token * part.token
+    return np.asarray(offsets // (_stride(layout, part, unit) or 1), np.uint64)
+
+
+def _shared_heads(local: Layout, remote: Layout) -> range:
+    def check(what: str, here: object, there: object) -> None:
+        if here != there:
+            raise InvalidError(f"{what} is {here} here but {there} there")
+
+    check("the number of layers", len(local.layers), len(remote.layers))
+    for layer, (ours, theirs) in enumerate(zip(local.layers, remote.layers, strict=True)):
+        check("the number of tensors in a layer (K and V count as two)", len(ours), len(theirs))
+        for here, there in zip(ours, theirs, strict=True):
+            check(f"the dtype of layer {layer}", here.dtype, there.dtype)
+            check(f"the size of an element of layer {layer}", here.itemsize, there.itemsize)
+            check(f"the size of `dim` in layer {layer}", here.width, there.width)
+    ours_heads, their_heads = (range(x.first_head, x.first_head + x.heads) for x in (local, remote))
+    shared = range(max(ours_heads.start, their_heads.start), min(ours_heads.stop, their_heads.stop))
+    if not shared:
+        raise InvalidError(
+            f"they share no head: heads {ours_heads[0]} to {ours_heads[-1]} are here, and heads "
+            f"{their_heads[0]} to {their_heads[-1]} there"
+        )
+    return shared
