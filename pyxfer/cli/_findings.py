@@ -161,7 +161,7 @@ def _networks(rdma: Entry) -> Findings:
             f"These NICs seem to be on different networks, which may not reach each other: "
             f"{'; '.join(', '.join(nics) for nics in networks.values())}. pyxfer probes each "
             "pair, and uses only those that work.",
-            f"To see which do, run {_PAIR_TEST}. For every pair to work, route between the networks.",
+            f"To see which do, run {_PAIR_TEST}. For all to work, route between the networks.",
         )
 
 

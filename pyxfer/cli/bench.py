@@ -196,7 +196,7 @@ def _title(result: Entry) -> str:
     rows = result.get("cells") or [result["trace"]]
     transports = " and ".join(sorted({name for row in rows for name in row["transports"]}))
     where = f"to {result['peer']}" if result["peer"] else "on one host"
-    return f"{result['memory']['local']} to {result['memory']['remote']} memory by {transports}, {where}"
+    return f"{' to '.join(result['memory'].values())} memory by {transports}, {where}"
 
 
 def _print(result: Entry) -> None:

@@ -51,6 +51,7 @@ class Membership(Directory):
         self._addresses: dict[str, str] = {}  # as last looked up
         self._lookups: weakref.WeakKeyDictionary[pyxfer.Peer, futures.Future[None]]
         self._lookups = weakref.WeakKeyDictionary()
+        self._dialled: weakref.WeakKeyDictionary[pyxfer.Peer, float] = weakref.WeakKeyDictionary()
         self._keeper = Keeper(self._renew, self._ttl / 3)
         try:
             self._ask(self._claim, self._deadline(min(self._timeout, self._ttl)))
@@ -123,7 +124,7 @@ class Membership(Directory):
         name = target.strip()
         deadline = self._deadline(timeout)
         if name in self._addresses or is_address(name):
-            brief = self._deadline(min(self._patience(timeout, 4 * _PATIENCE), 4 * _PATIENCE))
+            brief = self._deadline(self._patience(timeout, 4 * _PATIENCE))
             with contextlib.suppress(pyxfer.TimedOutError):
                 self._ask(functools.partial(self._look_up, name), brief)
         else:
@@ -137,6 +138,7 @@ class Membership(Directory):
                 f"{self._label} has no engine called {name!r}; if it is still starting, "
                 "call engine.wait_for_peers() first"
             )
+        self._dialled[peer] = time.monotonic()
         peer._refresh = functools.partial(self._refresh, name)
         return peer
 
@@ -177,6 +179,8 @@ class Membership(Directory):
         if peer.connected or self._closed.is_set() or self._pid != os.getpid():
             return timeout
         started, patience = time.monotonic(), self._patience(timeout, _PATIENCE)
+        if started < self._dialled.pop(peer, 0) + _PATIENCE:  # connect() has just looked it up
+            return timeout
         lookup = self._lookups.get(peer)
         if not lookup or lookup.done():
 
@@ -245,7 +249,7 @@ class Membership(Directory):
 
     def _ask(self, job: Callable[[], T], deadline: float) -> T:
         """Run a job on the keeper's thread, again after each outage until the deadline."""
-        cause = self._trouble if _is_outage(self._trouble) else None
+        cause: BaseException | None = self._trouble if _is_outage(self._trouble) else None
         for _ in self._attempts(deadline):
             future = self._keeper.submit(job)
             if not futures.wait([future], max(deadline - time.monotonic(), 0)).done:

@@ -1,0 +1,155 @@
+"""The doctor, on sysfs trees of real hosts and on doubles of their drivers."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from cluster import stores
+from cluster.commands import listener, run
+from rdma import sysfs_trees
+
+from pyxfer.cli import _findings, main
+
+QUOTED = 'mlx5_4"temp"'
+
+
+@pytest.fixture
+def doctor(capsys):
+    def examine(host, status=0):
+        assert main(["doctor", "--sysfs", str(host), "--json"]) == status
+        result = json.loads(capsys.readouterr().out)
+        assert main(["doctor", "--sysfs", str(host)]) == status
+        result["lines"] = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+        for entry in result["findings"]:
+            assert entry["remedy"] or entry["level"] in ("ok", "note")
+            assert entry["message"].replace("\x1b", "\\x1b") in " ".join(result["lines"])
+        return result
+
+    return examine
+
+
+def finding(result, check, level):
+    """The message and the remedy of the one such finding."""
+    (found,) = (f for f in result["findings"] if (f["check"], f["level"]) == (check, level))
+    return found["message"], found["remedy"]
+
+
+def test_gpu_memory_that_nics_refuse(doctor, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64, expandable_segments: True")
+    host = sysfs_trees.guest_without_peer_memory(tmp_path, quoted=True)
+    result = doctor(host)
+    cause, remedy = finding(result, "gpudirect", "warning")
+    assert "No peer-memory module" in cause and "errno 14" in cause
+    assert "modprobe nvidia-peermem" in remedy
+    cause, remedy = finding(result, "allocator", "warning")
+    assert "errno 14" in cause and "expandable_segments:True out of PYTORCH_CUDA_ALLOC" in remedy
+    assert _findings.gpus(result["rdma"])[3]["preferred"] == [QUOTED]
+    assert any(line.startswith(f"{QUOTED} ethernet active") for line in result["lines"])
+
+    host.load_module("nvidia_peermem")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
+    assert {entry["level"] for entry in doctor(host)["findings"]} == {"ok"}
+
+
+def test_two_nics_with_one_gid(doctor, tmp_path, monkeypatch):
+    host = sysfs_trees.host_with_a_shared_gid(tmp_path)
+    cause, remedy = finding(doctor(host), "duplicate-gids", "note")
+    assert "10.244.0.0 is on mlx5_0 (index 9) and mlx5_1 (index 9)" in cause
+    assert "takes index 11 on mlx5_0 and index 11 on mlx5_1" in cause
+    assert "an address of its own" in remedy
+
+    monkeypatch.setenv("PYXFER_GIDS", "9")
+    cause, remedy = finding(doctor(host), "duplicate-gids", "warning")
+    assert "mlx5_0 and mlx5_1 would use it" in cause and "Do not set one GID index" in remedy
+
+
+def test_two_nics_on_two_networks(doctor, tmp_path):
+    cause, remedy = finding(doctor(sysfs_trees.host_on_two_networks(tmp_path)), "networks", "note")
+    assert "mlx5_0 (192.168.1.1, index 9); mlx5_1 (172.16.0.1, index 3)" in cause
+    assert "pyxfer doctor --listen" in remedy
+
+
+def test_each_gpu_is_shown_with_its_nic(doctor, tmp_path):
+    result = doctor(sysfs_trees.host_with_a_nic_per_gpu(tmp_path))
+    chosen = ", ".join(f"cuda:{i} {nic}" for i, nic in enumerate(sysfs_trees.NICS_OF_GPUS))
+    assert chosen in finding(result, "affinity", "ok")[0]
+    row = [line for line in result["lines"] if line.startswith("mlx5_4 ")][-1]
+    assert "NODE NODE NODE PIX* SYS SYS SYS SYS" in row
+
+
+def test_ports_mtus_gids_and_distances(doctor, tmp_path):
+    host = sysfs_trees.Host(tmp_path)
+    host.gpu((1,), 1)
+    host.nic("near", (1,), 1)
+    host.nic("far[red]\x1b", (0,), 0, mtu=1500, gids={1: "fe80::2"})
+    host.set_state("near", "1: DOWN")
+    result = doctor(host)
+    assert "near is not used: its port is down" in finding(result, "devices", "warning")[0]
+    assert "far[red]\x1b (1024)" in finding(result, "mtu", "warning")[0]
+    assert "crosses no router" in finding(result, "gids", "warning")[0]
+    assert "cuda:0" in finding(result, "affinity", "warning")[0]
+
+
+def test_a_host_with_no_working_port_is_broken(doctor, tmp_path):
+    host = sysfs_trees.Host(tmp_path)
+    assert "TCP" in finding(doctor(host), "devices", "note")[0]
+    host.nic("mlx5_0", lid=1)
+    host.set_state("mlx5_0", "2: INIT")
+    result = doctor(host, status=1)
+    assert not result["ok"] and "subnet manager" in finding(result, "devices", "warning")[1]
+
+
+@pytest.mark.parametrize(("variable", "value"), [("DEVICES", "mlx9_0"), ("TIMEOUT", "soon")])
+def test_a_bad_setting_is_broken(doctor, tmp_path, monkeypatch, variable, value):
+    monkeypatch.setenv(f"PYXFER_{variable}", value)
+    result = doctor(sysfs_trees.host_on_two_networks(tmp_path), status=1)
+    assert value in finding(result, "settings", "broken")[0]
+
+
+@pytest.mark.parametrize(
+    ("limit", "level"), [(None, "ok"), (8 << 20, "broken"), (1 << 36, "warning")]
+)
+def test_the_locked_memory_limit(limit, level):
+    rdma = {"memlock": limit, "nics": [{"used": True, "state": "active"}]}
+    (found,) = _findings.of_memlock(rdma)
+    assert found.level == level and (level == "ok" or "ulimit -l" in found.remedy)
+
+
+def test_the_manuals_way_to_save_a_tree(doctor, tmp_path):
+    host = sysfs_trees.host_with_a_nic_per_gpu(tmp_path / "sys")
+    for node in host.root.glob("devices/system/node/*"):
+        (node / "cpulist").touch()
+    manual = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
+    script = manual.split("```sh")[-1].split("```")[0].replace("/sys", str(host))
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+    assert doctor(tmp_path / "saved") == doctor(host)
+
+
+def test_a_folder_that_is_no_sysfs_tree(tmp_path):
+    assert "no copy of /sys" in run("doctor", "--sysfs", tmp_path, status=1).stderr
+
+
+def test_this_host():
+    result = json.loads(run("doctor", "--json", env={"PYXFER_TRANSPORTS": "shm,tcp"}).stdout)
+    assert "shm, tcp" in finding(result, "transports", "ok")[0]
+    assert (result["trials"][0]["memory"], result["trials"][0]["error"]) == ("host", None)
+
+
+def test_between_two_hosts_without_rdma():
+    env = {"PYXFER_TRANSPORTS": "tcp", "PYXFER_SECRET": "right"}
+    with listener("doctor", "--json", env=env) as far:
+        flags = "doctor", "--peer", far.address, "--json"
+        refused = run(*flags, env=env | {"PYXFER_SECRET": "wrong"}, status=1)
+        assert "secret" in finding(json.loads(refused.stdout), "transfer", "broken")[0]
+        result = json.loads(run(*flags, env=env).stdout)
+        assert (json.load(far.stdout), far.wait()) == (result, 0)
+    assert {(pair["transport"], pair["state"]) for pair in result["pairs"]} == {("tcp", "up")}
+
+
+def test_a_peer_that_is_not_listening():
+    address = f"127.0.0.1:{stores.free_ports(1)[0]}"
+    assert (
+        "Remedy: Start `pyxfer doctor --listen`"
+        in run("doctor", "--peer", address, status=1).stdout
+    )

@@ -1,0 +1,113 @@
+"""Passwords and TLS, and the routes of the HTTP server."""
+
+import base64
+import http.server
+import ssl
+import threading
+
+import pytest
+from cluster import stores
+
+import pyxfer
+
+
+def exchange(member, url):
+    a, b = member("a", url), member("b", url)
+    a.deliver(a.engine.connect("b"), b)
+    assert a.engine.peers() == ["b"]
+
+
+def with_login(url, login):
+    return url.replace("://", f"://{login}@")
+
+
+def check_logins(member, url, login):
+    for wrong in url, with_login(url, f"{login}x"):
+        with pytest.raises(pyxfer.UnauthenticatedError, match="refused the login") as caught:
+            member("a", wrong)
+        assert "p@ss" not in str(caught.value)
+    exchange(member, with_login(url, login))
+
+
+def test_etcd_password(tmp_path, stack, member):
+    server = stack.enter_context(stores.etcd(tmp_path))
+    member("first", server.url).engine.close()  # the store is ready
+    stores.ask_etcd(server, "auth/user/add", name="root", password="p@ss")
+    stores.ask_etcd(server, "auth/role/add", name="root")
+    stores.ask_etcd(server, "auth/user/grant", user="root", role="root")
+    stores.ask_etcd(server, "auth/enable")
+    check_logins(member, server.url, "root:p%40ss")
+
+    engine = member("c", with_login(server.url, "root:p@ss")).engine
+    engine._directory._store._members[0].session.headers["Authorization"] = "expired.1"
+    assert engine.peers() == ["a", "b"]
+
+
+def test_redis_password_and_database(tmp_path, stack, member, monkeypatch):
+    server = stack.enter_context(stores.redis(tmp_path, "--requirepass", "p@ss"))
+    check_logins(member, server.url + "/3", ":p@ss")
+    monkeypatch.setenv("MC_REDIS_PASSWORD", "p@ss")
+    assert member("c", server.url).engine.peers() == []
+    monkeypatch.setenv("MC_REDIS_DB_INDEX", "3")
+    assert member("c", server.url).engine.peers() == ["a", "b"]
+
+
+def https(folder, tls, stack):
+    """The HTTP store behind a proxy that wants a certificate and a password."""
+    store = stack.enter_context(stores.http(folder))
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, reply = 401, b""
+            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}":
+                status, reply = stores.ask_http(store, self.command, self.path.split("=")[1], body)
+            self.send_response(status)
+            self.send_header("Content-Length", len(reply))
+            self.end_headers()
+            self.wfile.write(reply)
+
+        do_GET = do_PUT = do_DELETE = forward
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.cert)
+    context.load_cert_chain(tls.cert, tls.key)
+    context.verify_mode = ssl.CERT_REQUIRED
+    proxy = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy))
+    proxy.socket = context.wrap_socket(proxy.socket, server_side=True)
+    threading.Thread(target=proxy.serve_forever, args=[0.05]).start()
+    stack.callback(proxy.shutdown)
+    return f"https://127.0.0.1:{proxy.server_port}/metadata"
+
+
+@pytest.mark.parametrize("kind", ["etcd", "redis", "http"])
+def test_tls_with_certificates_both_ways(kind, tmp_path, stack, member):
+    tls = stores.Certificate(tmp_path / "tls")
+    if kind == "http":
+        url = https(tmp_path, tls, stack)
+        check_logins(member, f"{url}?{tls.query}", "me:p@ss")
+    else:
+        url = stack.enter_context(stores.KINDS[kind](tmp_path, tls=tls)).url
+        exchange(member, f"{url}?{tls.query}")
+    stranger = stores.Certificate(tmp_path / "stranger")
+    with pytest.raises(pyxfer.Error, match="CERTIFICATE_VERIFY_FAILED"):
+        member("c", f"{url}?{tls.query}&ca_file={stranger.cert}", timeout=1)
+
+
+@pytest.mark.parametrize("kind", ["http", "mooncake"])
+def test_both_http_servers_answer_alike(kind, tmp_path, stack):
+    server = stack.enter_context(stores.KINDS[kind](tmp_path))
+    for method, key, body, status, reply in [
+        ("GET", "k", None, 404, None),
+        ("PUT", "k", b"first", 200, None),
+        ("PUT", "%20k", b"\xff\0", 200, None),
+        ("GET", "k", None, 200, b"\xff\0"),
+        ("PUT", "a/rpc_meta/b", b"first", 200, None),
+        ("PUT", "a/rpc_meta/b", b"second", 400, None),
+        ("GET", "a/rpc_meta/b", None, 200, b"first"),
+        ("DELETE", "k", None, 200, None),
+        ("DELETE", "k", None, 404, None),
+        ("GET", "%20", None, 400, None),
+        ("POST", "k", b"", 405, None),
+    ]:
+        answer = stores.ask_http(server, method, key, body)
+        assert answer == (status, reply or answer[1]), (method, key)
