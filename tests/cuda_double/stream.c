@@ -228,6 +228,15 @@ CUresult cuStreamSynchronize(CUstream stream)
     return stream->capturing ? spoil(stream) : wait_for(end_of(stream));
 }
 
+CUresult cuCtxSynchronize(void)
+{
+    BEGIN(NO_CAPTURE);
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->context == current())
+            wait_for(end_of(stream));
+    return CUDA_SUCCESS;
+}
+
 /* Every capture is in global mode, the strictest. */
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode)
 {
