@@ -1,11 +1,177 @@
-#include "transport/transport.h"
+/* The RDMA transport: its start, its end and its reports. */
+#include "transport/verbs/rail.h"
+
+#include "base/text.h"
+
+#include <linux/capability.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static struct verbs *verbs_new(void)
+{
+    struct verbs *verbs = calloc(1, sizeof *verbs);
+    if (!verbs)
+        return NULL;
+    pthread_mutex_init(&verbs->lock, NULL);
+    pthread_mutex_init(&verbs->rails_lock, NULL);
+    list_init(&verbs->rails);
+    atomic_init(&verbs->references, 1);
+    return verbs;
+}
+
+void verbs_release(struct verbs *verbs)
+{
+    if (atomic_fetch_sub(&verbs->references, 1) > 1)
+        return;
+    adapters_close(verbs);
+    topology_free(&verbs->topology);
+    pthread_mutex_destroy(&verbs->lock);
+    pthread_mutex_destroy(&verbs->rails_lock);
+    free(verbs);
+}
+
+static pyxfer_status explain_no_nic(const struct topology *topology, struct error *error)
+{
+    char reasons[sizeof error->message] = "";
+    for (size_t i = 0; i < topology->nic_count; i++) {
+        const struct nic *nic = &topology->nics[i];
+        bool as_next = i + 1 < topology->nic_count && !strcmp(nic->reason, nic[1].reason);
+        bool as_previous = i && !strcmp(nic->reason, nic[-1].reason);
+        text_append(reasons, sizeof reasons, as_previous ? ", " : "; ", nic->name);
+        if (!as_next)
+            text_append(reasons, sizeof reasons, ": ", nic->reason);
+    }
+    if (!topology->nic_count)
+        return error_set(error, PYXFER_NO_PATH, "this host has no RDMA device");
+    return error_set(error, PYXFER_NO_PATH, "no RDMA device can be used (%s)", reasons);
+}
+
+static void warn_of_problems(const struct nic *nic, struct log *log)
+{
+    if (!nic->port.active)
+        log_write(log, LOG_WARNING, "the port of %s is %s; it will be used once it is active",
+                  nic->name, nic->port.state);
+    char address[GID_TEXT_SIZE];
+    for (const struct gid *gid = nic->port.gids; gid < nic->port.gids + nic->port.gid_count; gid++)
+        if (gid->shared && nic_allows_gid(nic, gid)) {
+            log_write(log, LOG_WARNING,
+                      "%s shares the GID %s (index %u) with another NIC, and only one of them can "
+                      "receive at it; %s",
+                      nic->name, gid_text(gid, address), gid->index,
+                      nic->pin ? "take it out of the setting `gids`" : "it is tried last");
+            return;
+        }
+}
+
+static pyxfer_status start(struct verbs *verbs, struct error *error)
+{
+    struct topology *topology = &verbs->topology;
+    if (topology_read(topology, verbs->transport.context.settings, error) ||
+        topology_choose(topology, error))
+        return error->status;
+    adapters_open(verbs);
+    for (size_t i = 0; i < topology->nic_count; i++)
+        if (topology->nics[i].named && !topology->nics[i].used)
+            return error_set(error, PYXFER_DEVICE, "the setting `devices` names %s, but %s",
+                             topology->nics[i].name, topology->nics[i].reason);
+    if (!verbs->adapter_count)
+        return explain_no_nic(topology, error);
+
+    /* Only old kernels need this. It fails once anything in the process has registered memory. */
+    if (!verbs->ibv.is_fork_initialized || verbs->ibv.is_fork_initialized() == IBV_FORK_DISABLED)
+        verbs->ibv.fork_init();
+    for (size_t i = 0; i < verbs->adapter_count; i++) {
+        warn_of_problems(verbs->adapters[i].nic, verbs->transport.context.log);
+        verbs->transport.listeners[i] = verbs->adapters[i].context->async_fd;
+    }
+    verbs->transport.listener_count = verbs->adapter_count;
+    return PYXFER_OK;
+}
 
 static pyxfer_status verbs_open(const struct transport_context *context,
                                 struct transport **transport, struct error *error)
 {
-    (void)context;
-    (void)transport;
-    return error_set(error, PYXFER_NO_PATH, "this host has no RDMA device");
+    struct verbs *verbs = verbs_new();
+    if (!verbs)
+        return error_no_memory(error);
+    verbs->transport = (struct transport){.ops = &verbs_transport, .context = *context};
+    if (start(verbs, error)) {
+        verbs_release(verbs);
+        return error->status;
+    }
+    *transport = &verbs->transport;
+    return PYXFER_OK;
 }
 
-const struct transport_ops verbs_transport = {.name = "rdma", .open = verbs_open};
+static void verbs_close(struct transport *transport)
+{
+    verbs_release(verbs_of(transport));
+}
+
+static void report_memlock(struct json *json)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {{0}};
+    bool exempt = !syscall(SYS_capget, &header, sets) && sets[0].effective & 1U << CAP_IPC_LOCK;
+    struct rlimit limit;
+    if (exempt || getrlimit(RLIMIT_MEMLOCK, &limit) || limit.rlim_cur == RLIM_INFINITY)
+        json_text(json, "memlock", NULL);
+    else
+        json_uint(json, "memlock", limit.rlim_cur);
+}
+
+static void verbs_report(struct transport *transport, struct json *json)
+{
+    struct verbs *verbs = verbs_of(transport);
+    report_memlock(json);
+    json_int(json, "queue_pairs", atomic_load(&verbs->references) - 1);
+    pthread_mutex_lock(&verbs->lock);
+    topology_report(&verbs->topology, json);
+    pthread_mutex_unlock(&verbs->lock);
+}
+
+static void verbs_survey(const struct settings *settings, struct json *json)
+{
+    struct verbs *verbs = verbs_new();
+    struct error error;
+    if (!verbs || topology_read(&verbs->topology, settings, &error)) {
+        json->text.failed = true;
+    } else {
+        bool misconfigured = topology_choose(&verbs->topology, &error);
+        if (!strcmp(settings->sysfs, "/sys")) /* any other tree may be another host's */
+            adapters_open(verbs);
+        json_begin_object(json, "rdma");
+        json_text(json, "error", misconfigured ? error.message : NULL);
+        report_memlock(json);
+        topology_report(&verbs->topology, json);
+        json_end_object(json);
+    }
+    if (verbs)
+        verbs_release(verbs);
+}
+
+const struct transport_ops verbs_transport = {
+    .name = "rdma",
+    .slice_bytes = MIB,
+    .slice_pieces = 4096,
+    .one_sided = true,
+    .open = verbs_open,
+    .close = verbs_close,
+    .offer = plan_offer,
+    .plan = plan_make,
+    .forget = plan_forget,
+    .cost = plan_cost,
+    .dial = plan_dial,
+    .attend = adapter_attend,
+    .answer = rail_answer,
+    .attach = region_attach,
+    .detach = region_detach,
+    .publish = region_publish,
+    .explain = region_explain,
+    .report = verbs_report,
+    .survey = verbs_survey,
+};

@@ -1,0 +1,62 @@
+#include "topology/gid.h"
+
+#include <arpa/inet.h>
+#include <string.h>
+
+static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
+
+static bool is_ipv4(const uint8_t address[16])
+{
+    return !memcmp(address, ipv4_prefix, sizeof ipv4_prefix);
+}
+
+bool gid_parse(const char *text, uint8_t address[16])
+{
+    memcpy(address, ipv4_prefix, sizeof ipv4_prefix);
+    return inet_pton(AF_INET, text, address + sizeof ipv4_prefix) == 1 ||
+           inet_pton(AF_INET6, text, address) == 1;
+}
+
+const char *gid_text(const struct gid *gid, char text[GID_TEXT_SIZE])
+{
+    if (is_ipv4(gid->address))
+        return inet_ntop(AF_INET, gid->address + sizeof ipv4_prefix, text, GID_TEXT_SIZE);
+    return inet_ntop(AF_INET6, gid->address, text, GID_TEXT_SIZE);
+}
+
+const char *gid_kind_name(const struct gid *gid)
+{
+    static const char *const names[GID_KINDS] = {"InfiniBand", "RoCE v2 IPv4", "RoCE v2 IPv6",
+                                                 "RoCE v2 link-local", "RoCE v1"};
+    return names[gid->kind];
+}
+
+enum gid_kind gid_roce_kind(const uint8_t address[16], bool version_2)
+{
+    if (!version_2)
+        return GID_V1;
+    if (is_ipv4(address))
+        return address[12] == 169 && address[13] == 254 ? GID_V2_LINK_LOCAL : GID_V2_IPV4;
+    return address[0] == 0xfe && (address[1] & 0xc0) == 0x80 ? GID_V2_LINK_LOCAL : GID_V2_IPV6;
+}
+
+unsigned gid_rank(const struct gid *gid)
+{
+    /* The network delivers a shared address to one of its NICs, and may change its mind. */
+    return gid->kind + (gid->shared ? GID_KINDS : 0);
+}
+
+bool gid_equal(const struct gid *a, const struct gid *b)
+{
+    return a->kind == b->kind && !memcmp(a->address, b->address, sizeof a->address);
+}
+
+bool gid_compatible(const struct gid *a, const struct gid *b)
+{
+    return a->kind == b->kind && is_ipv4(a->address) == is_ipv4(b->address);
+}
+
+bool gid_same_subnet(const struct gid *a, const struct gid *b)
+{
+    return !memcmp(a->address, b->address, is_ipv4(a->address) ? 15 : 8);
+}

@@ -1,0 +1,99 @@
+/* A host's RDMA NICs, GPUs and memory nodes, from sysfs alone, and the user's choice among them. */
+#pragma once
+
+#include "base/settings.h"
+#include "topology/gid.h"
+#include "topology/pci.h"
+
+#define NIC_NAME_SIZE 64
+#define MAX_USED_NICS 64
+#define MAX_GIDS 64
+
+enum link { LINK_INFINIBAND, LINK_ETHERNET, LINK_UNSUPPORTED };
+
+/* What can change while an engine runs. */
+struct port {
+    char state[16], rate[32];
+    bool active;
+    unsigned mtu; /* 0 if unknown */
+    unsigned bond_members;
+    size_t gid_count;
+    struct gid gids[MAX_GIDS]; /* best first */
+};
+
+/* One port of an RDMA device. */
+struct nic {
+    char name[NIC_NAME_SIZE]; /* the device's, with ":port" if it has several */
+    char device[NIC_NAME_SIZE];
+    unsigned port_number;
+    enum link link;
+    struct position position;
+    struct port port;
+
+    bool used;
+    bool named;       /* asked for by its full name */
+    char reason[256]; /* why it is not used */
+    enum { PIN_NONE, PIN_INDEX, PIN_ADDRESS } pin;
+    struct gid pinned;
+    enum { DMABUF_UNKNOWN, DMABUF_NO, DMABUF_YES } dmabuf; /* set by whoever opens the device */
+};
+
+/* Where memory can be: a NUMA node or a GPU. */
+struct location {
+    bool is_gpu;
+    int number; /* of the node, or of the GPU in PCI order; -1 if unknown */
+    struct position position;
+};
+
+/* A priority matrix names this NIC for this location. */
+struct preference {
+    bool is_gpu;
+    int number;
+    size_t nic;
+    bool fallback;
+};
+
+struct topology {
+    const struct settings *settings;
+    struct nic *nics;
+    struct location *locations;
+    struct preference *preferences;
+    size_t nic_count, location_count, preference_count;
+    const char *peer_memory; /* the loaded module that lets NICs pin GPU memory, or NULL */
+};
+
+/* Reads the tree. Call topology_free() whatever the result. */
+pyxfer_status topology_read(struct topology *topology, const struct settings *settings,
+                            struct error *error);
+void topology_free(struct topology *topology);
+
+/* Reads a port again. After storing it, call topology_rank_gids(). */
+void topology_read_port(const struct topology *topology, const struct nic *nic, struct port *port);
+void topology_rank_gids(struct topology *topology);
+bool nic_has_gid(const struct nic *nic, const struct gid *gid);
+
+/* Applies the settings, and decides which NICs are used. Errors: INVALID. */
+pyxfer_status topology_choose(struct topology *topology, struct error *error);
+
+/* Its three parsers, for the settings `devices`, `gids` and `nic_matrix`. */
+pyxfer_status topology_parse_devices(struct topology *topology, const char *text,
+                                     struct error *error);
+pyxfer_status topology_parse_gids(struct topology *topology, const char *text, struct error *error);
+pyxfer_status topology_parse_matrix(struct topology *topology, const char *text,
+                                    struct error *error);
+
+/* Whether `name` is the NIC's own or its device's. */
+bool nic_is_called(const struct nic *nic, const char *name);
+/* Gives INVALID, with the names that exist. */
+pyxfer_status topology_unknown_nic(const struct topology *topology, const char *setting,
+                                   const char *name, struct error *error);
+void nic_set_unused(struct nic *nic, const char *format, ...) PRINTF_LIKE(2);
+bool nic_allows_gid(const struct nic *nic, const struct gid *gid);
+unsigned nic_lanes(const struct topology *topology, const struct nic *nic);
+
+/* The PCIe distance, unless the matrix names the location. */
+enum distance topology_distance(const struct topology *topology, const struct location *location,
+                                size_t nic);
+
+/* Writes the members "peer_memory", "nics" and "locations". */
+void topology_report(const struct topology *topology, struct json *json);

@@ -1,0 +1,234 @@
+/* Which NIC pairs and GIDs to try towards a peer, in what order, and at what cost. */
+#include "transport/verbs/rail.h"
+
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_VARIANTS 6
+#define MAX_LANES 16
+
+/* A NIC as its offer describes it. */
+struct end {
+    char name[MAX_END_NAME];
+    enum link link;
+    unsigned lanes;
+    size_t gid_count;
+    struct gid gids[MAX_CANDIDATES];
+};
+
+struct verbs_plan {
+    struct plan plan;
+    size_t end_count;
+    struct end ends[]; /* the peer's */
+};
+
+struct gid_pair {
+    unsigned order;
+    const struct gid *local, *remote;
+};
+
+struct nic_pair {
+    unsigned order, local, remote, lanes, variants;
+};
+
+void put_gid(struct writer *writer, const struct gid *gid)
+{
+    put_raw(writer, gid->address, sizeof gid->address);
+    put_u8(writer, gid->kind);
+    put_u8(writer, gid->index);
+    put_u8(writer, gid->shared);
+}
+
+struct gid get_gid(struct reader *reader)
+{
+    struct gid gid = {0};
+    get_raw(reader, gid.address, sizeof gid.address);
+    gid.kind = get_u8(reader);
+    gid.index = get_u8(reader);
+    gid.shared = get_u8(reader);
+    reader->failed |= gid.kind >= GID_KINDS;
+    return gid;
+}
+
+static void describe(struct verbs *verbs, size_t adapter, struct end *end)
+{
+    const struct nic *nic = verbs->adapters[adapter].nic;
+    text_copy(end->name, sizeof end->name, nic->name);
+    end->link = nic->link;
+    end->gid_count = adapter_gids(verbs, &verbs->adapters[adapter], end->gids);
+    pthread_mutex_lock(&verbs->lock);
+    end->lanes = nic_lanes(&verbs->topology, nic);
+    pthread_mutex_unlock(&verbs->lock);
+}
+
+void plan_offer(struct transport *transport, struct writer *offer)
+{
+    struct verbs *verbs = verbs_of(transport);
+    put_u8(offer, (uint8_t)verbs->adapter_count);
+    for (size_t i = 0; i < verbs->adapter_count; i++) {
+        struct end end;
+        describe(verbs, i, &end);
+        put_text(offer, end.name);
+        put_u8(offer, (uint8_t)end.link);
+        put_u8(offer, (uint8_t)end.lanes);
+        put_u8(offer, (uint8_t)end.gid_count);
+        for (size_t k = 0; k < end.gid_count; k++)
+            put_gid(offer, &end.gids[k]);
+    }
+}
+
+static void read_end(struct reader *offer, struct end *end)
+{
+    get_text(offer, end->name, sizeof end->name);
+    end->link = get_u8(offer);
+    end->lanes = get_u8(offer);
+    end->gid_count = get_u8(offer);
+    offer->failed |= end->gid_count > MAX_CANDIDATES || end->lanes > MAX_LANES;
+    for (size_t i = 0; !offer->failed && i < end->gid_count; i++)
+        end->gids[i] = get_gid(offer);
+}
+
+/* For structs that start with `order`. */
+static int by_order(const void *first, const void *second)
+{
+    unsigned a = *(const unsigned *)first, b = *(const unsigned *)second;
+    return (a > b) - (a < b);
+}
+
+/* Lists the GIDs that could talk, likeliest first, and returns how many are worth trying. */
+static unsigned pair_gids(const struct end *local, const struct end *remote,
+                          struct gid_pair pairs[MAX_CANDIDATES * MAX_CANDIDATES])
+{
+    unsigned count = 0;
+    for (const struct gid *a = local->gids; a < local->gids + local->gid_count; a++)
+        for (const struct gid *b = remote->gids; b < remote->gids + remote->gid_count; b++)
+            if (gid_compatible(a, b)) {
+                unsigned rank = MAX(gid_rank(a), gid_rank(b)) * 2 + !gid_same_subnet(a, b);
+                pairs[count] = (struct gid_pair){rank << 8 | count, a, b};
+                count++;
+            }
+    qsort(pairs, count, sizeof *pairs, by_order);
+    return MIN(count, MAX_VARIANTS);
+}
+
+/* On a fabric of separate rails, a NIC's partner is on its subnet, or has its name or its place. */
+static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, struct nic_pair *pairs)
+{
+    size_t count = 0;
+    unsigned around = (unsigned)MAX(verbs->adapter_count, plan->end_count);
+    for (unsigned i = 0; i < verbs->adapter_count; i++) {
+        struct end local;
+        describe(verbs, i, &local);
+        for (unsigned k = 0; k < plan->end_count; k++) {
+            const struct end *remote = &plan->ends[k];
+            if (remote->link != local.link)
+                continue;
+            struct gid_pair gids[MAX_CANDIDATES * MAX_CANDIDATES];
+            unsigned variants = pair_gids(&local, remote, gids);
+            unsigned doubt = variants ? !gid_same_subnet(gids[0].local, gids[0].remote) : 2;
+            unsigned renamed = strcmp(local.name, remote->name) != 0;
+            pairs[count++] = (struct nic_pair){
+                .order = doubt << 24 | renamed << 16 | (k + around - i) % around << 8 | i,
+                .local = i,
+                .remote = k,
+                .lanes = MAX(local.lanes, remote->lanes),
+                .variants = MAX(variants, 1),
+            };
+        }
+    }
+    qsort(pairs, count, sizeof *pairs, by_order);
+    return count;
+}
+
+static pyxfer_status list_paths(struct verbs *verbs, struct verbs_plan *plan, struct error *error)
+{
+    struct nic_pair *pairs = calloc(verbs->adapter_count * plan->end_count, sizeof *pairs);
+    if (!pairs)
+        return error_no_memory(error);
+    size_t pair_count = pair_nics(verbs, plan, pairs), count = 0;
+    for (size_t i = 0; i < pair_count; i++)
+        count += pairs[i].lanes;
+    count = MIN(count, MAX_PATHS);
+    struct path *paths = plan->plan.paths = count ? calloc(count, sizeof *paths) : NULL;
+    for (const struct nic_pair *pair = pairs; paths && pair < pairs + pair_count; pair++)
+        for (unsigned lane = 0; lane < pair->lanes && plan->plan.count < count; lane++) {
+            struct path *path = &paths[plan->plan.count++];
+            *path = (struct path){pair->local, pair->remote, lane, pair->variants, "", ""};
+            text_copy(path->local_name, MAX_END_NAME, verbs->adapters[pair->local].nic->name);
+            text_copy(path->remote_name, MAX_END_NAME, plan->ends[pair->remote].name);
+        }
+    free(pairs);
+    if (!count)
+        return error_set(error, PYXFER_NO_PATH,
+                         "one host has only InfiniBand NICs, and the other only RoCE NICs");
+    return paths ? PYXFER_OK : error_no_memory(error);
+}
+
+pyxfer_status plan_make(struct transport *transport, struct bytes offer,
+                        const struct sockaddr_storage *dialled, struct plan **made,
+                        struct error *error)
+{
+    (void)dialled;
+    struct reader reader = reader_of(offer);
+    size_t count = get_u8(&reader);
+    struct verbs_plan *plan = calloc(1, sizeof *plan + count * sizeof *plan->ends);
+    if (!plan)
+        return error_no_memory(error);
+    plan->end_count = count;
+    for (size_t i = 0; i < count; i++)
+        read_end(&reader, &plan->ends[i]);
+    pyxfer_status status =
+        reader.failed || !count || count > MAX_ENDS
+            ? error_set(error, PYXFER_NO_PATH, "the peer's list of RDMA NICs is malformed")
+            : list_paths(verbs_of(transport), plan, error);
+    if (status)
+        plan_forget(&plan->plan);
+    else
+        *made = &plan->plan;
+    return status;
+}
+
+void plan_forget(struct plan *plan)
+{
+    free(plan->paths);
+    free(CONTAINER_OF(plan, struct verbs_plan, plan));
+}
+
+unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t index,
+                   const struct memory *local, const struct remote_memory *remote)
+{
+    struct verbs *verbs = verbs_of(transport);
+    const struct path *path = &plan->paths[index];
+    enum distance here = adapter_distance(verbs, &verbs->adapters[path->local_end], &local->place);
+    struct remote_keys there =
+        region_read_keys(remote->keys[transport->context.slot], remote->length, path->remote_end);
+    if (here == DISTANCE_NEVER || there.distance == DISTANCE_NEVER)
+        return COST_IMPOSSIBLE;
+    bool staged =
+        (local->place.kind != PYXFER_HOST && !region_mrs(verbs, local, path->local_end)) ||
+        (remote->place.kind != PYXFER_HOST && !there.rkeys);
+    /* The 1 leaves a tie to staging that needs no network. */
+    return (staged ? COST_STAGED : COST_RDMA) + 10 * (1 + here + there.distance);
+}
+
+pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, size_t index,
+                        unsigned variant, struct pipe **pipe, struct error *error)
+{
+    struct verbs *verbs = verbs_of(transport);
+    const struct path *path = &plan->paths[index];
+    const struct end *remote = &CONTAINER_OF(plan, struct verbs_plan, plan)->ends[path->remote_end];
+    struct end local;
+    describe(verbs, path->local_end, &local); /* afresh: its GIDs may have changed */
+    struct gid_pair pairs[MAX_CANDIDATES * MAX_CANDIDATES];
+    unsigned count = pair_gids(&local, remote, pairs);
+    if (!count)
+        return error_set(error, PYXFER_NO_PATH,
+                         "%s (%s) and the peer's %s (%s) have no kind of GID in common: give both "
+                         "an IPv4 address, and check the setting `gids` at both ends",
+                         local.name, local.gid_count ? gid_kind_name(local.gids) : "no GID",
+                         remote->name, remote->gid_count ? gid_kind_name(remote->gids) : "no GID");
+    const struct gid_pair *pair = &pairs[variant % count];
+    return rail_dial(verbs, path, pair->local, pair->remote, pipe, error);
+}

@@ -1,0 +1,113 @@
+/* The RDMA transport's state, and what its files ask of each other. */
+#pragma once
+
+#include "topology/topology.h"
+#include "transport/transport.h"
+#include "transport/verbs/library.h"
+
+#include <stdatomic.h>
+
+_Static_assert(MAX_USED_NICS <= MAX_ENDS && MAX_USED_NICS <= MAX_LISTENERS, "one of each a NIC");
+
+#define MAX_CANDIDATES 8 /* GIDs of one NIC that are offered and tried */
+
+/* An open NIC. Peers know it by its position in `adapters`. */
+struct adapter {
+    struct nic *nic;
+    struct ibv_context *context;
+    struct ibv_pd *pd;
+    struct ibv_device_attr limits;
+    struct place proven_gpu; /* the last that it was seen to reach */
+};
+
+struct verbs {
+    struct transport transport;
+    struct library ibv;
+    struct topology topology;
+    struct adapter adapters[MAX_USED_NICS];
+    size_t adapter_count;
+    pthread_mutex_t lock; /* the NICs' ports and `proven_gpu`; never held over a system call */
+
+    pthread_mutex_t rails_lock; /* the list, and each rail's stage */
+    struct list rails;
+    atomic_long references; /* the core's, and one for each rail */
+    atomic_bool warned[2];  /* of staging, for each kind of memory */
+};
+
+static inline struct verbs *verbs_of(struct transport *transport)
+{
+    return CONTAINER_OF(transport, struct verbs, transport);
+}
+
+/* verbs.c. A rail that is still connecting may outlive the engine, and so keeps the NICs open. */
+void verbs_release(struct verbs *verbs);
+
+/* adapter.c */
+
+/* Opens the NICs that are used. One that does not open becomes unused, with the reason. */
+void adapters_open(struct verbs *verbs);
+void adapters_close(struct verbs *verbs);
+pyxfer_status adapter_attend(struct transport *transport, int fd, struct pipe **pipe,
+                             struct error *error);
+/* Copies the GIDs that may be tried now, best first, and returns how many. */
+size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
+                    struct gid gids[MAX_CANDIDATES]);
+enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
+                               const struct place *place);
+
+/* plan.c */
+
+void put_gid(struct writer *writer, const struct gid *gid);
+struct gid get_gid(struct reader *reader);
+void plan_offer(struct transport *transport, struct writer *offer);
+pyxfer_status plan_make(struct transport *transport, struct bytes offer,
+                        const struct sockaddr_storage *dialled, struct plan **plan,
+                        struct error *error);
+void plan_forget(struct plan *plan);
+unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t path,
+                   const struct memory *local, const struct remote_memory *remote);
+pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, size_t path,
+                        unsigned variant, struct pipe **pipe, struct error *error);
+
+/* region.c */
+
+/* A region is registered in chunks of 2 to the power `shift` bytes. */
+struct attachment {
+    unsigned shift;
+    size_t chunk_count;
+    bool needs_flush;
+    char *route;
+    struct ibv_mr *mrs[]; /* for each adapter, its chunks: all, or if it was refused, none */
+};
+
+/* What a peer's region is to one of that peer's NICs. */
+struct remote_keys {
+    enum distance distance;
+    unsigned shift;
+    bool needs_flush;
+    const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
+};
+
+/* The chunks of local memory on one adapter; NULL if that has none. */
+static inline struct ibv_mr *const *region_mrs(const struct verbs *verbs,
+                                               const struct memory *memory, size_t adapter)
+{
+    const struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
+    struct ibv_mr *const *mrs =
+        attachment ? attachment->mrs + adapter * attachment->chunk_count : NULL;
+    return mrs && *mrs ? mrs : NULL;
+}
+
+/* Keys that are absent or malformed read as a region that no NIC has registered. */
+struct remote_keys region_read_keys(struct bytes keys, uint64_t length, size_t adapter);
+
+pyxfer_status region_attach(struct transport *transport, struct memory *memory,
+                            struct error *error);
+pyxfer_status region_detach(struct transport *transport, struct memory *memory,
+                            struct error *error);
+void region_publish(struct transport *transport, const struct memory *memory, struct writer *keys);
+const char *region_explain(struct transport *transport, const struct memory *memory);
+
+/* Says why a registration of `length` bytes on each of `nics` NICs failed with this errno. */
+pyxfer_status region_refusal(struct error *error, const char *nic, int number, uint64_t length,
+                             size_t nics);
