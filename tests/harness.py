@@ -39,6 +39,15 @@ def eventually(condition, timeout=PATIENCE):
     return value
 
 
+def flood(move, local, remote, **options):
+    """Start a read or write that goes over both regions again and again, for about a terabyte.
+
+    It is therefore still under way whenever a test steps in, however slow the machine is.
+    """
+    offsets = np.arange(1 << 18) * (4 * MIB) % local.nbytes
+    return move(local, remote, offsets, offsets, 4 * MIB, **{"timeout": 600} | options)
+
+
 class Child:
     """A Python process. `prefix` is a command that it runs under, such as `ip netns exec a`."""
 

@@ -1,0 +1,117 @@
+"""wait_any, context managers and asyncio. A request that is not yet expected holds a transfer."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pyxfer
+from harness import PATIENCE
+
+
+@pytest.fixture
+def target(make_engine):
+    return make_engine()
+
+
+@pytest.fixture
+def peer(engine, target):
+    return engine.connect(target.address)
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
+
+
+def test_wait_any_gives_whichever_ends(engine, target, peer):
+    waiting = [*(peer.notify(b"", request=request) for request in range(3)), engine.expect(9)]
+    assert pyxfer.wait_any(waiting, timeout=0.01) is None
+    target.expect(1)
+    assert pyxfer.wait_any(waiting) is waiting.pop(1)
+    threading.Timer(0.15, waiting[2].revoke).start()
+    assert isinstance(pyxfer.wait_any(iter(waiting)).exception(), pyxfer.RevokedError)
+    for bad in ([], [waiting[0], target.expect(5)]):
+        with pytest.raises(pyxfer.InvalidError):
+            pyxfer.wait_any(bad)
+
+
+def test_a_with_block_ends_its_transfer(target, peer):
+    with peer.notify(b"", request=1) as finished:
+        target.expect(1)
+    assert finished.done() and finished.exception() is None
+    with pytest.raises(KeyError), peer.notify(b"", request=2) as abandoned:
+        raise KeyError
+    assert isinstance(abandoned.exception(), pyxfer.CancelledError)
+    assert "cancelled" in repr(abandoned)
+
+
+def test_closing_wakes_every_waiter(engine, peer):
+    waits = peer.notify(b"", request=1).wait, engine.expect(1).wait, engine.next_notification
+    with ThreadPoolExecutor(3) as pool:
+        waiters = [pool.submit(wait) for wait in waits]
+        engine.close()
+        assert all(isinstance(waiter.exception(PATIENCE), pyxfer.Error) for waiter in waiters)
+    for call in (peer.ping, lambda: engine.register(bytearray(1)), lambda: engine.expect(2)):
+        with pytest.raises(pyxfer.ClosedError):
+            call()
+
+
+def test_await_leaves_the_loop_free(target, peer):
+    async def main():
+        sends = [asyncio.ensure_future(peer.notify(b"", request=n)) for n in range(200)]
+        await asyncio.sleep(0.02)
+        assert not any(send.done() for send in sends)
+        await asyncio.gather(*sends, *(target.expect(n) for n in reversed(range(200))))
+        with pytest.raises(pyxfer.TimedOutError):
+            await peer.notify(b"", request=200, timeout=0.01)
+
+    run(main())
+
+
+def test_cancelling_the_task_ends_the_transfer(engine, peer):
+    async def main(awaitable):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(awaitable, 0.02)
+        return awaitable.exception()
+
+    assert isinstance(run(main(peer.notify(b"", request=1))), pyxfer.CancelledError)
+    assert isinstance(run(main(engine.expect(1))), pyxfer.RevokedError)
+
+
+def test_several_loops_share_an_engine_and_a_transfer(target, peer):
+    shared, started = peer.notify(b"", request=7), threading.Barrier(5)
+
+    async def main():
+        waiter = asyncio.ensure_future(shared)
+        for _ in range(100):
+            await peer.ping()
+        started.wait(PATIENCE)
+        await waiter
+
+    with ThreadPoolExecutor(4) as pool:
+        loops = [pool.submit(run, main()) for _ in range(4)]
+        started.wait(PATIENCE)
+        target.expect(7)
+        assert [loop.result() for loop in loops] == [None] * 4
+
+
+def test_awaited_notifications_are_not_lost(engine, target, peer):
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(target.next_notification_async(), 0.01)
+        listeners = asyncio.gather(*(target.next_notification_async() for _ in range(20)))
+        for number in range(20):
+            await peer.notify(bytes([number]))
+        return await listeners
+
+    assert sorted(run(main())) == [(engine.name, bytes([number])) for number in range(20)]
+
+
+def test_closing_wakes_every_task(engine, peer):
+    async def main():
+        asyncio.get_running_loop().call_later(0.02, engine.close)
+        awaited = peer.notify(b"", request=1), engine.expect(1), engine.next_notification_async()
+        return await asyncio.gather(*awaited, return_exceptions=True)
+
+    assert all(isinstance(result, pyxfer.Error) for result in run(main()))
