@@ -34,16 +34,20 @@ def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _is_instance(source: object, module: str, kind: str) -> bool:
+    """Imports nothing: whoever holds such an object has imported its module."""
+    return isinstance(source, getattr(sys.modules.get(module), kind, ()))
+
+
 def is_tensor(source: object) -> bool:
-    # Whoever holds a tensor has imported torch.
-    return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return _is_instance(source, "torch", "Tensor")
 
 
 def describe(source: Any) -> Memory:
     """Describe a torch tensor, a NumPy or CUDA array, a buffer or a DLPack producer."""
     if is_tensor(source):
         return _of_tensor(source)
-    if isinstance(source, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if _is_instance(source, "numpy", "ndarray"):
         return _of_array(source, source.__array_interface__, source.dtype)
     if interface := getattr(source, "__cuda_array_interface__", None):
         import numpy

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -130,8 +131,10 @@ class Engine:
                 f"connect to an address or a name, not a {type(target).__name__}"
             )
         _native.deadline(timeout)
+        started = time.monotonic()
         peer = self._directory.connect(target, timeout)
         if wait:
+            timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
             try:
                 peer.ping(timeout).wait()
             except BaseException:

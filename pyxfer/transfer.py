@@ -41,13 +41,12 @@ class _Operation:
 
     def done(self) -> bool:
         """Whether this has ended, in success or failure."""
-        self._status = lib.pyxfer_wait(self._handle, 0.0)
+        self._status = int(lib.pyxfer_wait(self._handle, 0.0))
         return self._status != PENDING
 
     def exception(self) -> Error | None:
         """The error that this ended with. None if it succeeded, or is under way."""
-        self._status = lib.pyxfer_wait(self._handle, 0.0)
-        return _native.error(self._status) if self._status > PENDING else None
+        return _native.error(self._status) if self.done() and self._status else None
 
     def stats(self) -> dict[str, Any]:
         """Its status, size, timing in seconds, and the transports that carried it, so far."""

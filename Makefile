@@ -1,0 +1,64 @@
+# Each target sets up what it needs in .venv, and installs this checkout there.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+PIP := $(VENV)/bin/python -m pip install --quiet
+
+.NOTPARALLEL:
+.PHONY: demo test lint bench soak test-frameworks ptx install clean
+
+demo: install
+	$(VENV)/bin/pyxfer demo $(ARGS)
+
+test: $(VENV)/.test-tools install
+	tools/debian_packages.sh $$(sed 's/#.*//' tests/debian-packages.txt)
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.test-tools install
+	tools/debian_packages.sh clang-format clang-tidy
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	git ls-files '*.c' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
+	find csrc -name '*.c' | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/wheel
+
+bench: $(VENV)/.bench-tools install
+	tools/debian_packages.sh ibverbs-providers
+	$(VENV)/bin/python benchmarks/run.py $(ARGS)
+
+soak: $(VENV)/.test-tools install
+	$(VENV)/bin/python tests/chaos.py --seconds 600 $(ARGS)
+
+test-frameworks:
+	tools/debian_packages.sh iproute2
+	tests/frameworks/run.sh $(ARGS)
+
+ptx:
+	csrc/memory/cuda/make_ptx.sh
+
+install: $(VENV)/.build-tools
+	$(PIP) --no-build-isolation --config-settings=build-dir=build/wheel .
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/.build-tools: pyproject.toml
+	command -v $(CC) >/dev/null || tools/debian_packages.sh gcc libc6-dev
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tools/debian_packages.sh python3-venv
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'meson-python>=0.18' 'meson>=1.1' 'cffi>=1.16' ninja patchelf
+	touch $@
+
+$(VENV)/.test-tools: tests/requirements.txt $(VENV)/.build-tools
+	$(PIP) -r $<
+	touch $@
+
+# NIXL asks for torch, which it does not need for host memory.
+$(VENV)/.bench-tools: benchmarks/requirements.txt $(VENV)/.build-tools
+	$(PIP) -r $<
+	$(PIP) mooncake-transfer-engine-non-cuda || echo "Mooncake is left out."
+	$(PIP) --no-deps nixl-cu12 || echo "NIXL is left out."
+	touch $@

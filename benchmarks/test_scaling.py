@@ -1,0 +1,123 @@
+"""How cost grows with pieces, peers and threads, and what a large transfer does to a small one."""
+
+import contextlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pyxfer
+from harness import GIB, KIB, MIB, Node, pattern
+from yardstick import proc_field
+
+pytestmark = pytest.mark.parametrize("transport", ["tcp", "shm"])
+
+
+@pytest.fixture
+def connect(transport):
+    """Gives an array, its region, and for each target its node, peer and remote region."""
+
+    def connect(nbytes, targets=1):
+        ours, engine = pattern(nbytes, 1), stack.enter_context(pyxfer.Engine(transports=transport))
+        ends = []
+        for _ in range(targets):
+            node = stack.enter_context(Node(transports=transport))
+            node.register("pool", nbytes, fill=1)
+            peer = engine.connect(node.address)
+            ends.append((node, peer, peer.region("pool")))
+        return ours, engine.register(ours), ends
+
+    with contextlib.ExitStack() as stack:
+        yield connect
+
+
+def peak_growth(pids, work):
+    """How many MiB each process's resident memory rises by, at most, during `work()`."""
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the high-water mark
+    before = [proc_field(pid, "VmRSS") for pid in pids]
+    work()
+    return [(proc_field(pid, "VmHWM") - rss) / KIB for pid, rss in zip(pids, before, strict=True)]
+
+
+@pytest.mark.parametrize("form", ["list", "grid"])
+@pytest.mark.parametrize("pieces", [10_000, 100_000, 1_000_000])
+def test_pieces(benchmark, connect, transport, pieces, form):
+    size = 256
+    ours, local, [(node, peer, remote)] = connect(pieces * size)
+    here, there = (np.random.default_rng(side).permutation(pieces) for side in range(2))
+    offsets = here * size, there * size
+
+    def write():
+        if form == "list":
+            peer.write(local, remote, *offsets, size).wait()
+        else:
+            peer.write_grid([pyxfer.Field(local, remote, size)], here, there).wait()
+
+    growth = peak_growth([os.getpid(), node.pid], write)
+    benchmark.group = f"scattered pieces of {size} B, {transport}"
+    benchmark(write)
+    assert np.array_equal(
+        node.memory("pool").reshape(-1, size)[there], ours.reshape(-1, size)[here]
+    )
+    benchmark.extra_info["ns/piece"] = benchmark.stats["median"] / pieces * 1e9
+    benchmark.extra_info["initiator MiB"], benchmark.extra_info["target MiB"] = growth
+
+
+@pytest.mark.parametrize("peers", [1, 8, 32])
+def test_peers(benchmark, connect, transport, peers):
+    nbytes, page = 256 * MIB // peers, 32 * KIB  # the same total, so that caches favour no case
+    ours, local, ends = connect(nbytes, peers)
+    offsets = np.random.default_rng(0).permutation(nbytes // page) * page
+
+    def write_to_all():
+        started = [peer.write(local, remote, offsets, offsets, page) for _, peer, remote in ends]
+        assert all(transfer.wait() for transfer in started)
+
+    benchmark.group = f"256 MiB of pages shared among peers, {transport}"
+    benchmark(write_to_all)
+    assert all(np.array_equal(node.memory("pool"), ours) for node, _, _ in ends)
+    benchmark.extra_info["GB/s"] = peers * nbytes / benchmark.stats["median"] / 1e9
+    benchmark.extra_info["threads"] = proc_field(os.getpid(), "Threads")
+
+
+@pytest.mark.parametrize("pages", [1, 256])
+@pytest.mark.parametrize("threads", [1, 10])
+def test_threads(benchmark, connect, transport, threads, pages):
+    transfers, page = 200 if pages > 1 else 2000, 4 * KIB
+    ours, local, [(node, peer, remote)] = connect(transfers * pages * page)
+    batches = np.random.default_rng(0).permutation(transfers * pages) * page
+
+    def work(share):
+        for offsets in share:
+            peer.write(local, remote, offsets, offsets, page).wait()
+
+    benchmark.group = f"{transfers} blocking writes of {pages} x 4 KiB among threads, {transport}"
+    with ThreadPoolExecutor(threads) as pool:
+        benchmark(lambda: list(pool.map(work, batches.reshape(threads, -1, pages))))
+    assert np.array_equal(node.memory("pool"), ours)
+    benchmark.extra_info["transfers/s"] = transfers / benchmark.stats["median"]
+
+
+@pytest.mark.parametrize("beside", ["nothing", "1 GiB"])
+def test_small_beside_large(benchmark, connect, transport, beside):
+    large = GIB if beside == "1 GiB" else 0
+    ours, local, [(node, peer, remote)] = connect(large + 4 * KIB)
+    times = []
+
+    def write_small_ones():
+        transfer, end = peer.write(local, remote, 0, 0, large), time.perf_counter() + 0.1
+        while not transfer.done() if large else time.perf_counter() < end:
+            start = time.perf_counter()
+            peer.write(local, remote, large, large, 4 * KIB).wait()
+            times.append(time.perf_counter() - start)
+        transfer.wait()
+
+    benchmark.group = f"a round of 4 KiB writes beside a large one, {transport}"
+    benchmark.pedantic(write_small_ones, rounds=10)
+    assert np.array_equal(node.memory("pool"), ours)
+    p50, p99 = np.percentile(times, [50, 99]) * 1e6
+    benchmark.extra_info.update({"p50 us": p50, "p99 us": p99, "samples": len(times)})
