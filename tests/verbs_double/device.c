@@ -1,0 +1,310 @@
+/* Devices, their events and memory regions. */
+#include "double.h"
+
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/inotify.h>
+#include <unistd.h>
+
+#undef ibv_query_port
+#undef ibv_reg_mr
+
+pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct context {
+    struct ibv_context verbs;
+    struct ibv_device device;
+};
+
+static struct region {
+    struct ibv_mr mr;
+    char *bytes;
+    int access;
+    bool on_gpu;
+    struct region *next;
+} * regions;
+
+static bool read_file(const struct ibv_context *context, const char *name, char text[64])
+{
+    char path[1024];
+    snprintf(path, sizeof path, "%s/%s", context->device->ibdev_path, name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? -1 : read(fd, text, 63);
+    if (fd >= 0)
+        close(fd);
+    text[length > 0 ? length - 1 : 0] = '\0';
+    return length > 0;
+}
+
+long knob(const struct ibv_context *context, const char *name, long preset)
+{
+    char path[128], text[64];
+    snprintf(path, sizeof path, "double/%s", name);
+    return read_file(context, path, text) ? strtol(text, NULL, 0) : preset;
+}
+
+long gid_knob(const struct ibv_context *context, const char *prefix, const union ibv_gid *gid)
+{
+    char name[64];
+    int length = sprintf(name, "%s_", prefix);
+    for (int i = 0; i < 16; i++)
+        length += sprintf(name + length, "%02x", gid->raw[i]);
+    return knob(context, name, 0);
+}
+
+int failing(const struct ibv_context *context, const char *call)
+{
+    char name[64];
+    snprintf(name, sizeof name, "fail_%s", call);
+    return errno = (int)knob(context, name, 0);
+}
+
+void note(const struct ibv_context *context, const char *format, ...)
+{
+    char text[1024];
+    snprintf(text, sizeof text, "%s/double/log", context->device->ibdev_path);
+    int fd = open(text, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    dprintf(fd, "%s\n", text);
+    close(fd);
+}
+
+void read_gid(const struct ibv_context *context, int port, int index, union ibv_gid *gid)
+{
+    char name[64], text[64];
+    snprintf(name, sizeof name, "ports/%d/gids/%d", port, index);
+    if (!read_file(context, name, text) || inet_pton(AF_INET6, text, gid) != 1)
+        *gid = (union ibv_gid){0};
+}
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+    char pattern[1024];
+    glob_t found = {0};
+    snprintf(pattern, sizeof pattern, "%s/class/infiniband/*/double", getenv("VERBS_DOUBLE_SYSFS"));
+    glob(pattern, 0, NULL, &found);
+    struct ibv_device **list = calloc(found.gl_pathc + 1, sizeof *list);
+    for (size_t i = 0; list && i < found.gl_pathc; i++) {
+        char *path = found.gl_pathv[i];
+        *strrchr(path, '/') = '\0';
+        if (!(list[i] = calloc(1, sizeof **list)))
+            break;
+        snprintf(list[i]->ibdev_path, sizeof list[i]->ibdev_path, "%s", path);
+        snprintf(list[i]->name, sizeof list[i]->name, "%s", strrchr(path, '/') + 1);
+    }
+    if (count)
+        *count = (int)found.gl_pathc;
+    globfree(&found);
+    return list;
+}
+
+void ibv_free_device_list(struct ibv_device **list)
+{
+    for (struct ibv_device **device = list; *device; device++)
+        free(*device);
+    free(list);
+}
+
+const char *ibv_get_device_name(struct ibv_device *device)
+{
+    return device->name;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    if (failing(&(struct ibv_context){.device = device}, "open_device"))
+        return NULL;
+    struct context *context = malloc(sizeof *context);
+    if (!context)
+        return NULL;
+    *context = (struct context){{.device = &context->device, .ops = data_path}, *device};
+    char events[1024];
+    snprintf(events, sizeof events, "%s/double/events", device->ibdev_path);
+    context->verbs.async_fd = inotify_init1(IN_CLOEXEC);
+    inotify_add_watch(context->verbs.async_fd, events, IN_CREATE);
+    note(&context->verbs, "open");
+    return &context->verbs;
+}
+
+int ibv_close_device(struct ibv_context *context)
+{
+    note(context, "close");
+    close(context->async_fd);
+    free(context);
+    return 0;
+}
+
+/* An event is a new file whose name is its number. */
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    char one[2 * sizeof(struct inotify_event)];
+    if (read(context->async_fd, one, sizeof one) < 0)
+        return -1;
+    *event = (struct ibv_async_event){.element.port_num = 1,
+                                      .event_type = atoi(one + sizeof(struct inotify_event))};
+    return 0;
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event)
+{
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits)
+{
+    *limits = (struct ibv_device_attr){
+        .max_mr_size = (uint64_t)knob(context, "max_mr_size", -1),
+        .max_qp_wr = (int)knob(context, "max_qp_wr", 32768),
+        .max_sge = (int)knob(context, "max_sge", 30),
+        .max_sge_rd = (int)knob(context, "max_sge_rd", 30),
+        .max_qp_rd_atom = (int)knob(context, "read_depth", 16),
+        .max_qp_init_rd_atom = (int)knob(context, "read_depth", 16),
+    };
+    return failing(context, "query_device");
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *out)
+{
+    struct ibv_port_attr *port = (struct ibv_port_attr *)out;
+    char name[64], text[64];
+    snprintf(name, sizeof name, "ports/%u/state", number);
+    port->state = read_file(context, name, text) ? atoi(text) : 0;
+    snprintf(name, sizeof name, "ports/%u/lid", number);
+    port->lid = read_file(context, name, text) ? (uint16_t)strtol(text, NULL, 0) : 0;
+    port->active_mtu = __builtin_ctzl(knob(context, "mtu", 4096) / 128);
+    port->max_msg_sz = (uint32_t)knob(context, "max_msg_sz", 1 << 30);
+    return failing(context, "query_port");
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    struct ibv_pd *pd = failing(context, "alloc_pd") ? NULL : calloc(1, sizeof *pd);
+    if (pd)
+        pd->context = context;
+    return pd;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    free(pd);
+    return 0;
+}
+
+int ibv_fork_init(void)
+{
+    return 0;
+}
+
+static void *gpu_backing(uint64_t address, size_t length)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOLOAD | RTLD_LAZY);
+    void *(*backing)(uint64_t, size_t) = cuda ? dlsym(cuda, "double_backing") : NULL;
+    return backing ? backing(address, length) : NULL;
+}
+
+static struct ibv_mr *refuse(int number)
+{
+    errno = number;
+    return NULL;
+}
+
+static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, size_t length, int access,
+                                 void *backing, bool dmabuf)
+{
+    static uint32_t last_key;
+    long pause = knob(pd->context, "register_ms", 0);
+    if (pause) {
+        note(pd->context, "registering ms=%ld", pause);
+        while (knob(pd->context, "register_ms", 0) && pause--)
+            usleep(1000);
+    }
+    if (failing(pd->context, "reg_mr"))
+        return NULL;
+    if (length > (uint64_t)knob(pd->context, "max_mr_size", -1) ||
+        ((access & IBV_ACCESS_REMOTE_WRITE) && !(access & IBV_ACCESS_LOCAL_WRITE)))
+        return refuse(EINVAL);
+    uint64_t most = (uint64_t)knob(pd->context, "memlock", -1), pinned = length;
+    pthread_mutex_lock(&lock);
+    for (struct region *other = regions; most != UINT64_MAX && other; other = other->next)
+        pinned += other->mr.length;
+    struct region *region = pinned <= most ? malloc(sizeof *region) : NULL;
+    uint32_t key = last_key += 2;
+    if (region) {
+        *region = (struct region){{pd->context, pd, (void *)address, length, 0, key, key + 1},
+                                  backing ? backing : (char *)address,
+                                  access,
+                                  backing,
+                                  regions};
+        regions = region;
+    }
+    pthread_mutex_unlock(&lock);
+    if (!region)
+        return refuse(ENOMEM);
+    note(pd->context, "register length=%zu relaxed=%d gpu=%d dmabuf=%d", length,
+         !!(access & IBV_ACCESS_RELAXED_ORDERING), !!backing, dmabuf);
+    return &region->mr;
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
+{
+    void *backing = gpu_backing((uintptr_t)address, length);
+    if (backing && !knob(pd->context, "peermem", 0))
+        return refuse(EFAULT);
+    return add_region(pd, (uintptr_t)address, length, access, backing, false);
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
+                                unsigned access)
+{
+    return iova == (uintptr_t)address ? ibv_reg_mr(pd, address, length, (int)access)
+                                      : refuse(EINVAL);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                                 int fd, int access)
+{
+    if (!knob(pd->context, "dmabuf", 0))
+        return refuse(EOPNOTSUPP);
+    if (fcntl(fd, F_GETFD) < 0 || failing(pd->context, "reg_dmabuf_mr"))
+        return NULL;
+    void *backing = gpu_backing(iova, length);
+    if (!backing || (offset - iova) % (uint64_t)getpagesize())
+        return refuse(EINVAL);
+    note(pd->context, "dmabuf start=%lu", iova - offset);
+    return add_region(pd, iova, length, access, backing, true);
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    pthread_mutex_lock(&lock);
+    struct region **link = &regions;
+    while (&(*link)->mr != mr)
+        link = &(*link)->next;
+    *link = (*link)->next;
+    pthread_mutex_unlock(&lock);
+    note(mr->context, "deregister length=%zu", mr->length);
+    free(mr);
+    return 0;
+}
+
+char *resolve(const struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length, int access)
+{
+    bool remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+    struct region *region = regions;
+    while (region && (remote ? region->mr.rkey : region->mr.lkey) != key)
+        region = region->next;
+    if (!region || region->mr.pd != pd || (region->access & access) != access ||
+        (region->on_gpu && knob(pd->context, "gpu_unreachable", 0)))
+        return NULL;
+    uint64_t offset = address - (uintptr_t)region->mr.addr;
+    bool inside = offset <= region->mr.length && length <= region->mr.length - offset;
+    return inside ? region->bytes + offset : NULL;
+}
