@@ -22,6 +22,13 @@ import pyxfer
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PATIENCE = 60  # seconds for what takes milliseconds on an idle machine
+ROOT = Path(__file__).parents[1]
+
+# Runs the command that follows it in a new network namespace, which has only loopback.
+ISOLATED = [
+    *("unshare", "-n" if os.geteuid() == 0 else "-rn"),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "-"),
+]
 
 
 def pattern(nbytes, seed):

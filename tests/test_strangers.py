@@ -7,14 +7,13 @@ import os
 import select
 import socket
 import struct
-import subprocess
 import threading
 
 import numpy as np
 import pytest
 
 import pyxfer
-from harness import KIB, MIB, PATIENCE, eventually, pattern
+from harness import ISOLATED, KIB, MIB, PATIENCE, eventually, pattern
 
 SECRET = "correct-horse-battery-staple"
 PREAMBLE = b"pyxfer\r\n"
@@ -128,7 +127,6 @@ def test_the_secret_stays_off_the_wire_and_a_recording_opens_nothing(
 @pytest.mark.parametrize(("secret", "warnings"), [(None, 1), (SECRET, 0)])
 def test_listening_beyond_loopback_without_a_secret_warns_once(make_child, secret, warnings):
     def listen(here):
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         messages = []
         logging.getLogger("pyxfer").addFilter(lambda record: messages.append(record.getMessage()))
         pyxfer.Engine(secret=secret).close()
@@ -137,7 +135,7 @@ def test_listening_beyond_loopback_without_a_secret_warns_once(make_child, secre
                 engine.connect(f"127.0.0.1:{engine.address.rpartition(':')[2]}")
         return messages
 
-    child = make_child(prefix=["unshare", "-n" if os.geteuid() == 0 else "-rn"])
+    child = make_child(prefix=ISOLATED)
     assert sum("secret" in message.lower() for message in child.call(listen)) == warnings
 
 
