@@ -3,9 +3,11 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -29,6 +31,27 @@ pyxfer_status thread_start(pthread_t *thread, const char *name, void *(*run)(voi
     }
     pthread_setname_np(*thread, name);
     return PYXFER_OK;
+}
+
+void thread_pin(pthread_t thread, const char *sysfs, int node)
+{
+    char path[PATH_MAX], list[1024], range[32];
+    cpu_set_t allowed, near;
+    CPU_ZERO(&near);
+    snprintf(path, sizeof path, "%s/devices/system/node/node%d/cpulist", sysfs, node);
+    if (!text_read_file(path, list, sizeof list) ||
+        pthread_getaffinity_np(thread, sizeof allowed, &allowed))
+        return;
+    for (const char *rest = list; text_next_item(&rest, range, sizeof range);) {
+        char *dash = NULL;
+        unsigned long first = strtoul(range, &dash, 10);
+        unsigned long last = *dash ? strtoul(dash + 1, NULL, 10) : first;
+        for (unsigned long core = first; core <= last && core < CPU_SETSIZE; core++)
+            if (CPU_ISSET(core, &allowed))
+                CPU_SET(core, &near);
+    }
+    if (CPU_COUNT(&near))
+        pthread_setaffinity_np(thread, sizeof near, &near);
 }
 
 unsigned process_cores(void)

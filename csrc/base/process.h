@@ -10,6 +10,9 @@
 pyxfer_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                            void *argument, struct error *error);
 
+/* Keeps a thread to the cores of a NUMA node, if it is allowed any of them. */
+void thread_pin(pthread_t thread, const char *sysfs, int node);
+
 /* The cores that this process may use, by its affinity and its cgroup's quota. */
 unsigned process_cores(void);
 

@@ -43,12 +43,14 @@ struct ring_pipe {
     uint64_t sent, received;
     uint64_t shown_sent;                 /* as far as the peer has been told */
     uint64_t their_sent, their_received; /* as last read, and checked */
+    int parcel;
     bool asleep, hung_up;
 };
 
-union one_descriptor {
+/* The memfd, then perhaps a parcel. */
+union handover {
     struct cmsghdr header;
-    char space[CMSG_SPACE(sizeof(int))];
+    char space[CMSG_SPACE(2 * sizeof(int))];
 };
 
 static struct ring_pipe *ring_of(struct pipe *pipe)
@@ -79,19 +81,21 @@ static pyxfer_status map_rings(struct ring_pipe *self, int memfd, bool dialled, 
 static int take_memfd(struct ring_pipe *self)
 {
     char byte = 0;
-    union one_descriptor control = {0};
+    union handover control = {0};
     struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
                              .msg_iovlen = 1,
                              .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
+                             .msg_controllen = sizeof control};
     ssize_t received = recvmsg(self->pipe.fd, &message, MSG_CMSG_CLOEXEC);
     if (received < 0 && errno == EAGAIN)
         return 0;
     if (received <= 0 || control.header.cmsg_level != SOL_SOCKET ||
         control.header.cmsg_type != SCM_RIGHTS)
         return fail(self, "no shared memory came with the connection");
-    int memfd = -1;
-    memcpy(&memfd, CMSG_DATA(&control.header), sizeof memfd);
+    int fds[2] = {-1, -1};
+    memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
+    int memfd = fds[0];
+    self->parcel = socket_own(fds[1]);
     /* A file that could shrink would let the peer kill us with SIGBUS. */
     int seals = fcntl(memfd, F_GET_SEALS), result = 1;
     struct stat file;
@@ -218,6 +222,7 @@ static void ring_close(struct pipe *pipe)
     struct ring_pipe *self = ring_of(pipe);
     if (self->shared)
         munmap(self->shared, sizeof *self->shared);
+    socket_close(self->parcel);
     socket_close(pipe->fd);
     free(self);
 }
@@ -242,6 +247,7 @@ static struct ring_pipe *wrap(int fd, struct error *error)
     }
     self->pipe = (struct pipe){
         .ops = &ring_ops, .fd = fd, .numa_node = -1, .local_name = "ring", .remote_name = "ring"};
+    self->parcel = -1;
     return self;
 }
 
@@ -315,16 +321,17 @@ pyxfer_status ring_read_offer(struct reader *offer, char name[RING_ADDRESS_SIZE]
     return PYXFER_OK;
 }
 
-static pyxfer_status give_memfd(struct ring_pipe *self, struct error *error)
+static pyxfer_status give_memfd(struct ring_pipe *self, int parcel, struct error *error)
 {
     int memfd = memfd_create("pyxfer-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (memfd < 0)
         return error_from_errno(error, "cannot make shared memory");
-    union one_descriptor control = {.space = {0}};
-    control.header.cmsg_len = CMSG_LEN(sizeof memfd);
+    union handover control = {.space = {0}};
+    int fds[2] = {memfd, parcel};
+    control.header.cmsg_len = CMSG_LEN(parcel < 0 ? sizeof *fds : sizeof fds);
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(&control.header), &memfd, sizeof memfd);
+    memcpy(CMSG_DATA(&control.header), fds, sizeof fds);
     struct msghdr message = {.msg_iov = &(struct iovec){"", 1},
                              .msg_iovlen = 1,
                              .msg_control = &control,
@@ -338,7 +345,7 @@ static pyxfer_status give_memfd(struct ring_pipe *self, struct error *error)
     return status;
 }
 
-pyxfer_status ring_dial(const char *name, struct pipe **pipe, struct error *error)
+pyxfer_status ring_dial(const char *name, int parcel, struct pipe **pipe, struct error *error)
 {
     struct sockaddr_un address;
     socklen_t size = 0;
@@ -354,7 +361,7 @@ pyxfer_status ring_dial(const char *name, struct pipe **pipe, struct error *erro
     struct ring_pipe *self = wrap(fd, error);
     if (!self)
         return error->status;
-    if (check_user(fd, error) || give_memfd(self, error)) {
+    if (check_user(fd, error) || give_memfd(self, parcel, error)) {
         ring_close(&self->pipe);
         return error->status;
     }
@@ -377,4 +384,11 @@ pyxfer_status ring_accept(int listener, struct pipe **pipe, struct error *error)
         return error->status;
     *pipe = &self->pipe;
     return PYXFER_OK;
+}
+
+int ring_take_parcel(struct pipe *pipe)
+{
+    int parcel = ring_of(pipe)->parcel;
+    ring_of(pipe)->parcel = -1;
+    return parcel;
 }

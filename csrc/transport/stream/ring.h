@@ -14,6 +14,9 @@ void ring_write_offer(const char *name, struct writer *offer);
 pyxfer_status ring_read_offer(struct reader *offer, char name[RING_ADDRESS_SIZE],
                               struct error *error);
 
-pyxfer_status ring_dial(const char *name, struct pipe **pipe, struct error *error);
+/* Unless `parcel` is -1, a copy of that socket goes along to the acceptor. */
+pyxfer_status ring_dial(const char *name, int parcel, struct pipe **pipe, struct error *error);
 /* OK with no pipe if nobody is waiting, or if the caller was another user. */
 pyxfer_status ring_accept(int listener, struct pipe **pipe, struct error *error);
+/* The dialler's parcel, for socket_close(), or -1. It is there once a byte has been received. */
+int ring_take_parcel(struct pipe *pipe);

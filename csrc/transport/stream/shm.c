@@ -92,7 +92,7 @@ static pyxfer_status shm_dial(struct transport *transport, const struct plan *pl
                               unsigned variant, struct pipe **pipe, struct error *error)
 {
     (void)transport, (void)path, (void)variant;
-    return ring_dial(CONTAINER_OF(plan, struct shm_plan, plan)->name, pipe, error);
+    return ring_dial(CONTAINER_OF(plan, struct shm_plan, plan)->name, -1, pipe, error);
 }
 
 static pyxfer_status shm_attend(struct transport *transport, int fd, struct pipe **pipe,

@@ -146,7 +146,7 @@ static int socket_sleep(struct pipe *pipe, bool sending)
 {
     struct socket_pipe *self = socket_of(pipe);
     self->just_drained = false;
-    return self->in.end && !sending ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
+    return self->in.end ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
 }
 
 static void socket_pipe_close(struct pipe *pipe)

@@ -1,0 +1,35 @@
+/* What every exported function does on its way in and out. */
+#pragma once
+
+#include "core/engine.h"
+
+/* This thread's error, which pyxfer_last_error() shows. Pass it only to what sets it on failure
+ * alone; for the rest, use a local one and call_result(). */
+struct error *call_error(void);
+pyxfer_status call_result(pyxfer_status status, const struct error *error);
+
+pyxfer_status call_invalid(const char *what);
+/* NULL stands for the empty name. */
+pyxfer_status call_check_name(const char *name);
+
+/* Whether the engine belongs to the process that this one was forked from. Its threads are not
+ * here, and its lock may be held for ever, so nothing of it may be touched. */
+bool call_is_inherited(const pyxfer_engine *engine);
+/* Refuses NULL, and an inherited engine. */
+pyxfer_status call_check(const pyxfer_engine *engine);
+
+/* For structs that start with their size: the caller's may be shorter or longer than ours. */
+pyxfer_status call_read_struct(void *ours, size_t size, const void *theirs, const char *name);
+pyxfer_status call_write_struct(void *theirs, const void *ours, size_t size);
+
+/* Checks the engine, and the argument that a call cannot do without. */
+#define CALL_REQUIRE(engine, argument)                                                             \
+    do {                                                                                           \
+        if (call_check(engine))                                                                    \
+            return call_error()->status;                                                           \
+        if (!(argument))                                                                           \
+            return call_invalid(#argument " is NULL");                                             \
+    } while (0)
+
+pyxfer_status call_describe_region(const struct region *region, const struct place *place,
+                                   pyxfer_region_info *info);

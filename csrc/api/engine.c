@@ -1,0 +1,161 @@
+/* The exported functions on engines and their regions. */
+#include "api/call.h"
+#include "core/handle.h"
+#include "core/notification.h"
+#include "core/registry.h"
+#include "core/report.h"
+
+pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine)
+{
+    struct error error;
+    return engine ? call_result(engine_open(settings, engine, &error), &error)
+                  : call_invalid("engine is NULL");
+}
+
+void pyxfer_engine_close(pyxfer_engine *engine)
+{
+    if (engine && !call_is_inherited(engine))
+        engine_close(engine);
+}
+
+void pyxfer_engine_free(pyxfer_engine *engine)
+{
+    if (engine && !call_is_inherited(engine)) {
+        engine_close(engine);
+        engine_release(engine);
+    }
+}
+
+const char *pyxfer_engine_address(const pyxfer_engine *engine)
+{
+    return engine ? engine->address : "";
+}
+
+const char *pyxfer_engine_name(const pyxfer_engine *engine)
+{
+    return engine ? engine->name : "";
+}
+
+pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
+                              const char *name, uint32_t access, pyxfer_region *region)
+{
+    CALL_REQUIRE(engine, region);
+    if (!address || !length || length >= UINT64_MAX - (uintptr_t)address)
+        return call_invalid("a region needs an address and at least one byte, and cannot wrap");
+    if (access & ~(uint32_t)(PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE | PYXFER_READ_ONLY))
+        return call_invalid("access has bits that this release does not know");
+    if (access & PYXFER_READ_ONLY && access & PYXFER_REMOTE_WRITE)
+        return call_invalid("read-only memory cannot be writable by peers");
+    if (call_check_name(name))
+        return PYXFER_LIMIT;
+    struct error error;
+    return call_result(
+        registry_add(engine, address, length, name ? name : "", access, region, &error), &error);
+}
+
+pyxfer_status pyxfer_unregister(pyxfer_engine *engine, pyxfer_region region)
+{
+    pyxfer_status status = call_check(engine);
+    return status ? status : registry_remove(engine, region, call_error());
+}
+
+pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region,
+                                     pyxfer_region_info *info)
+{
+    CALL_REQUIRE(engine, info);
+    engine_lock(engine);
+    const struct region *found = table_find_key(&engine->regions, region);
+    pyxfer_status status = engine_check_open(engine, call_error());
+    if (!status)
+        status = found ? call_describe_region(found, &found->local.place, info)
+                       : error_set(call_error(), PYXFER_STALE,
+                                   "the region is not registered with this engine");
+    engine_unlock(engine);
+    return status;
+}
+
+pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
+                                       pyxfer_notification **notification)
+{
+    CALL_REQUIRE(engine, notification);
+    int64_t deadline = clock_after(clock_now(), timeout);
+    engine_lock(engine);
+    pyxfer_status status = notification_take(engine, deadline, notification, call_error());
+    engine_unlock(engine);
+    return status;
+}
+
+pyxfer_status pyxfer_event_fd(pyxfer_engine *engine, pyxfer_queue queue, int *fd)
+{
+    CALL_REQUIRE(engine, fd);
+    if (queue == PYXFER_LOG)
+        return log_fd(&engine->log, fd, call_error());
+    if (queue != PYXFER_COMPLETIONS && queue != PYXFER_NOTIFICATIONS)
+        return call_invalid("there is no such queue");
+    engine_lock(engine);
+    pyxfer_status status = beacon_fd(queue == PYXFER_COMPLETIONS ? &engine->completion_beacon
+                                                                 : &engine->notification_beacon,
+                                     fd, call_error());
+    engine_unlock(engine);
+    return status;
+}
+
+pyxfer_status pyxfer_next_completion(pyxfer_engine *engine, uint64_t *tag)
+{
+    CALL_REQUIRE(engine, tag);
+    engine_lock(engine);
+    pyxfer_status status = completion_take(engine, tag);
+    engine_unlock(engine);
+    return status;
+}
+
+pyxfer_status pyxfer_next_log(pyxfer_engine *engine, pyxfer_log_record *record)
+{
+    CALL_REQUIRE(engine, record);
+    pyxfer_log_record ours;
+    return log_take(&engine->log, &ours) ? call_write_struct(record, &ours, sizeof ours)
+                                         : PYXFER_PENDING;
+}
+
+pyxfer_status pyxfer_engine_counters(pyxfer_engine *engine, pyxfer_counters *counters)
+{
+    CALL_REQUIRE(engine, counters);
+    engine_lock(engine);
+    pyxfer_counters ours = engine->counters;
+    engine_unlock(engine);
+    return call_write_struct(counters, &ours, sizeof ours);
+}
+
+static pyxfer_status hand_over(struct json *report, char **json)
+{
+    char *text = json_finish(report);
+    if (!text)
+        return error_no_memory(call_error());
+    *json = text;
+    return PYXFER_OK;
+}
+
+pyxfer_status pyxfer_engine_report(pyxfer_engine *engine, char **json)
+{
+    CALL_REQUIRE(engine, json);
+    struct json report = {0};
+    engine_lock(engine);
+    pyxfer_status status = engine_check_open(engine, call_error());
+    if (!status)
+        report_engine(engine, &report);
+    engine_unlock(engine);
+    return status ? status : hand_over(&report, json);
+}
+
+pyxfer_status pyxfer_survey(const char *const *settings, char **json)
+{
+    if (!json)
+        return call_invalid("json is NULL");
+    struct settings loaded;
+    struct json report = {0};
+    pyxfer_status status = settings_load(&loaded, settings, call_error());
+    if (!status)
+        report_host(&loaded, &report);
+    settings_free(&loaded);
+    return status ? status : hand_over(&report, json);
+}

@@ -1,0 +1,225 @@
+/* The exported functions on transfers and arrivals. */
+#include "core/transfer.h"
+#include "api/call.h"
+#include "base/text.h"
+#include "core/arrival.h"
+
+#include <math.h>
+
+#define KNOWN_FLAGS (2 * PYXFER_AFTER_EVENT - 1)
+
+static pyxfer_status check_timeout(double timeout)
+{
+    return timeout >= 0 ? PYXFER_OK
+                        : call_invalid("a timeout must be positive, or 0 for the default");
+}
+
+static pyxfer_status read_options(const pyxfer_options *given, pyxfer_options *options)
+{
+    if (!given)
+        *options = (pyxfer_options){0};
+    else if (call_read_struct(options, sizeof *options, given, "pyxfer_options"))
+        return PYXFER_INVALID;
+    uint32_t flags = options->flags;
+    if (flags > KNOWN_FLAGS)
+        return call_invalid("flags has bits that this release does not know");
+    if (flags & PYXFER_MORE && !(flags & PYXFER_HAS_REQUEST))
+        return call_invalid("only a transfer with a request id can promise more");
+    if (flags & PYXFER_AFTER_STREAM && flags & PYXFER_AFTER_EVENT)
+        return call_invalid("a transfer can follow a stream or an event, but not both");
+    if (isnan(options->wait))
+        return call_invalid("wait is not a number");
+    if (options->notification && options->notification_length > PYXFER_MAX_NOTIFICATION)
+        return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %d bytes",
+                         PYXFER_MAX_NOTIFICATION);
+    return check_timeout(options->timeout);
+}
+
+/* Gives one of `list` and `grid`. */
+static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const pyxfer_list *list,
+                            const pyxfer_grid *grid, const pyxfer_options *given,
+                            pyxfer_transfer **transfer)
+{
+    CALL_REQUIRE(peer ? peer->engine : NULL, transfer);
+    if (direction != PYXFER_READ && direction != PYXFER_WRITE)
+        return call_invalid("the direction is neither PYXFER_READ nor PYXFER_WRITE");
+    pyxfer_options options;
+    pyxfer_status status = read_options(given, &options);
+    if (status)
+        return status;
+    struct batch batch = {0};
+    struct error error;
+    status = list ? batch_from_list(&batch, list, &error) : batch_from_grid(&batch, grid, &error);
+    if (status)
+        batch_free(&batch);
+    else
+        status =
+            transfer_submit(peer, direction == PYXFER_WRITE, &batch, &options, transfer, &error);
+    if (!status)
+        peer->engine->references++;
+    return call_result(status, &error);
+}
+
+pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
+                            uint64_t local_offset, pyxfer_region remote, uint64_t remote_offset,
+                            uint64_t length, const pyxfer_options *options,
+                            pyxfer_transfer **transfer)
+{
+    pyxfer_list list = {.local = local,
+                        .remote = remote,
+                        .count = 1,
+                        .local_offsets = &local_offset,
+                        .remote_offsets = &remote_offset,
+                        .length = length};
+    return submit(peer, direction, &list, NULL, options, transfer);
+}
+
+pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
+                                 const pyxfer_list *list, const pyxfer_options *options,
+                                 pyxfer_transfer **transfer)
+{
+    pyxfer_list ours;
+    if (call_read_struct(&ours, sizeof ours, list, "pyxfer_list"))
+        return PYXFER_INVALID;
+    if (ours.count && (!ours.local_offsets || !ours.remote_offsets))
+        return call_invalid("the list's offsets are NULL");
+    return submit(peer, direction, &ours, NULL, options, transfer);
+}
+
+pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
+                                 const pyxfer_grid *grid, const pyxfer_options *options,
+                                 pyxfer_transfer **transfer)
+{
+    pyxfer_grid ours;
+    if (call_read_struct(&ours, sizeof ours, grid, "pyxfer_grid"))
+        return PYXFER_INVALID;
+    if (ours.field_count && ours.index_count &&
+        (!ours.fields || !ours.local_indexes || !ours.remote_indexes))
+        return call_invalid("the grid's fields or indexes are NULL");
+    return submit(peer, direction, NULL, &ours, options, transfer);
+}
+
+pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_options *options,
+                            pyxfer_transfer **transfer)
+{
+    return submit(peer, PYXFER_WRITE, &(pyxfer_list){0}, NULL, options, transfer);
+}
+
+pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t senders,
+                            double timeout, pyxfer_transfer **arrival)
+{
+    CALL_REQUIRE(engine, arrival);
+    if (!senders)
+        return call_invalid("an arrival needs at least one sender");
+    pyxfer_status status = check_timeout(timeout);
+    if (!status &&
+        !(status = arrival_expect(engine, request, senders, timeout, arrival, call_error())))
+        engine->references++;
+    return status;
+}
+
+static pyxfer_engine *engine_of(const pyxfer_transfer *transfer)
+{
+    return transfer ? transfer->engine : NULL;
+}
+
+pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
+{
+    CALL_REQUIRE(engine_of(transfer), transfer);
+    pyxfer_status status = transfer->status;
+    if (status == PYXFER_PENDING && timeout != 0) {
+        int64_t deadline = clock_after(clock_now(), timeout);
+        status = transfer->is_arrival ? handle_wait(transfer, deadline)
+                                      : transfer_wait(transfer_of(transfer), deadline);
+    }
+    return call_result(status, &transfer->error);
+}
+
+pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, double timeout,
+                              size_t *index)
+{
+    if (!transfers || !count)
+        return call_invalid("there is no transfer to wait for");
+    pyxfer_engine *engine = engine_of(transfers[0]);
+    CALL_REQUIRE(engine, index);
+    for (size_t i = 1; i < count; i++)
+        if (engine_of(transfers[i]) != engine)
+            return call_invalid("the transfers must all belong to one engine");
+    int64_t deadline = clock_after(clock_now(), timeout);
+    engine_lock(engine);
+    pyxfer_status status = handles_wait_any(transfers, count, deadline, index);
+    engine_unlock(engine);
+    return status;
+}
+
+static pyxfer_status stop(pyxfer_transfer *transfer)
+{
+    if (transfer->status == PYXFER_PENDING) {
+        engine_lock(transfer->engine);
+        if (transfer->is_arrival)
+            arrival_revoke(transfer);
+        else
+            transfer_end(transfer_of(transfer),
+                         &(struct error){PYXFER_CANCELLED, "the transfer was cancelled"});
+        engine_unlock(transfer->engine);
+    }
+    return handle_sleep(transfer, NEVER);
+}
+
+pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer)
+{
+    CALL_REQUIRE(engine_of(transfer), transfer);
+    return transfer->is_arrival ? call_invalid("an arrival is revoked, not cancelled")
+                                : call_result(stop(transfer), &transfer->error);
+}
+
+pyxfer_status pyxfer_revoke(pyxfer_transfer *arrival)
+{
+    CALL_REQUIRE(engine_of(arrival), arrival);
+    return arrival->is_arrival ? call_result(stop(arrival), &arrival->error)
+                               : call_invalid("an outgoing transfer is cancelled, not revoked");
+}
+
+pyxfer_status pyxfer_watch(pyxfer_transfer *transfer, uint64_t tag)
+{
+    CALL_REQUIRE(engine_of(transfer), transfer);
+    engine_lock(transfer->engine);
+    pyxfer_status status = handle_watch(transfer, tag, call_error());
+    engine_unlock(transfer->engine);
+    return status;
+}
+
+pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info)
+{
+    CALL_REQUIRE(engine_of(transfer), info);
+    engine_lock(transfer->engine);
+    pyxfer_transfer_info ours = {.status = transfer->status};
+    int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->finished;
+    ours.elapsed = clock_seconds(end - transfer->submitted);
+    if (!transfer->is_arrival) {
+        const struct transfer *outgoing = transfer_of(transfer);
+        ours.retries = outgoing->retries;
+        ours.bytes = outgoing->batch.bytes;
+        ours.pieces = outgoing->batch.pieces;
+        ours.queued =
+            clock_seconds((outgoing->started ? outgoing->started : end) - transfer->submitted);
+        for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++)
+            if (outgoing->slots_used >> slot & 1)
+                text_append(ours.transports, sizeof ours.transports, ",", slot_name(slot));
+    }
+    engine_unlock(transfer->engine);
+    return call_write_struct(info, &ours, sizeof ours);
+}
+
+void pyxfer_transfer_free(pyxfer_transfer *transfer)
+{
+    if (!transfer || call_is_inherited(transfer->engine))
+        return;
+    pyxfer_engine *engine = transfer->engine;
+    stop(transfer);
+    engine_lock(engine);
+    handle_unwatch(transfer);
+    engine_unlock(engine);
+    handle_release(transfer);
+    engine_release(engine);
+}
