@@ -61,16 +61,19 @@ class Child:
     def __init__(self, env=None, prefix=()):
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, __file__, str(theirs.fileno())],
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **(env or {})},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            self.process = self._spawn(theirs.fileno(), env or {}, prefix)
         self.pid = self.process.pid
         self._link = Connection(ours.detach())
         self._link.send(sys.path)
         self._busy = self._killed = False
+
+    def _spawn(self, fd, env, prefix):
+        return subprocess.Popen(
+            [*prefix, sys.executable, __file__, str(fd)],
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **env},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[fd],
+        )
 
     def start(self, function, /, *args, **kwargs):
         """Start `function(here, *args, **kwargs)` without waiting for its `result`."""
