@@ -1,1 +1,1 @@
-c_sources += files('transport.c', '../staging.c')
+c_sources += files('ledger.c', 'pipe.c', 'transport.c', '../staging.c')

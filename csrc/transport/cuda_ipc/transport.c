@@ -1,11 +1,254 @@
-#include "transport/transport.h"
+/* The CUDA IPC transport: from GPU to GPU on one host. */
+#include "base/clock.h"
+#include "base/process.h"
+#include "transport/cuda_ipc/pipe.h"
+#include "transport/stream/ring.h"
 
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
+/* After a driver refuses a peer's memory, that peer's transfers are staged for this long. */
+#define REFUSAL_LASTS (60 * SECOND)
+
+enum { RING_LISTENER, ORPHANS, LISTENERS };
+
+struct ipc {
+    struct transport transport;
+    struct pipe_home home;
+    char name[RING_ADDRESS_SIZE];
+    _Atomic uint64_t exports;
+    _Atomic bool has_warned;
+};
+
+struct ipc_plan {
+    struct plan plan;
+    struct path path;
+    char name[RING_ADDRESS_SIZE];
+    bool same_process;
+    struct refusal refusal;
+};
+
+struct attachment {
+    struct lendable lendable; /* first, as pipes take an attachment for one */
+    char route[];
+};
+
+static struct ipc *ipc_of(struct transport *transport)
+{
+    return CONTAINER_OF(transport, struct ipc, transport);
+}
+
+static uint64_t process_salt;
+
+static void make_salt(void)
+{
+    struct error ignored;
+    random_fill(&process_salt, sizeof process_salt, &ignored);
+}
+
+/* A pid alone could be that of a process in another container. */
+static uint64_t process_token(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_salt);
+    return process_salt + (uint64_t)getpid();
+}
+
+/* The process may start CUDA later, so this does not look for a GPU. */
 static pyxfer_status ipc_open(const struct transport_context *context, struct transport **transport,
                               struct error *error)
 {
-    return error_set(error, PYXFER_NO_PATH, "this process has not started CUDA");
+    struct ipc *ipc = calloc(1, sizeof *ipc);
+    if (!ipc)
+        return error_no_memory(error);
+    ipc->transport = (struct transport){
+        .ops = &cuda_ipc_transport, .context = *context, .listener_count = LISTENERS};
+    ipc->home = (struct pipe_home){.devices = context->devices, .slot = context->slot};
+    if (!lender_open(&ipc->home.lender, error)) {
+        ipc->transport.listeners[ORPHANS] = ipc->home.lender.orphans;
+        if (!ring_listen(ipc->name, &ipc->transport.listeners[RING_LISTENER], error)) {
+            *transport = &ipc->transport;
+            return PYXFER_OK;
+        }
+        lender_close(&ipc->home.lender);
+    }
+    free(ipc);
+    return error->status;
 }
 
-const struct transport_ops cuda_ipc_transport = {.name = "cuda", .open = ipc_open};
+static void ipc_close(struct transport *transport)
+{
+    socket_close(transport->listeners[RING_LISTENER]);
+    lender_close(&ipc_of(transport)->home.lender);
+    free(ipc_of(transport));
+}
+
+static void ipc_offer(struct transport *transport, struct writer *offer)
+{
+    put_u64(offer, process_token());
+    ring_write_offer(ipc_of(transport)->name, offer);
+}
+
+static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
+                              const struct sockaddr_storage *dialled, struct plan **planned,
+                              struct error *error)
+{
+    (void)transport, (void)dialled;
+    struct ipc_plan *plan = malloc(sizeof *plan);
+    if (!plan)
+        return error_no_memory(error);
+    struct reader reader = reader_of(offer);
+    *plan = (struct ipc_plan){.plan = {1, &plan->path},
+                              .path = {.variants = 1, .local_name = "gpu", .remote_name = "gpu"},
+                              .same_process = get_u64(&reader) == process_token()};
+    if (ring_read_offer(&reader, plan->name, error)) {
+        free(plan);
+        return error->status;
+    }
+    *planned = &plan->plan;
+    return PYXFER_OK;
+}
+
+static struct ipc_plan *plan_of(const struct plan *plan)
+{
+    return CONTAINER_OF(plan, struct ipc_plan, plan);
+}
+
+static void ipc_forget(struct plan *plan)
+{
+    free(plan_of(plan));
+}
+
+static bool can_read(const struct gpu *reader, const struct gpu *owner)
+{
+    int can = 0;
+    return cuda.cuDeviceCanAccessPeer(&can, reader->device, owner->device) == CUDA_SUCCESS && can;
+}
+
+/* Either end may be the source, so both must be shareable and each must reach the other. */
+static unsigned ipc_cost(struct transport *transport, const struct plan *plan, size_t path,
+                         const struct memory *local, const struct remote_memory *remote)
+{
+    (void)transport, (void)path;
+    if (!local->place.shareable || !remote->place.shareable || remote->place.kind != PYXFER_CUDA)
+        return COST_IMPOSSIBLE;
+    const struct gpu *ours = gpu_in(&local->place), *theirs = gpu_in(&remote->place);
+    /* Within a process, access between GPUs is the application's to switch on. A GPU that
+     * CUDA_VISIBLE_DEVICES hides can often be mapped, but only trying tells. */
+    bool works = ours && (ours == theirs ||
+                          (!plan_of(plan)->same_process &&
+                           (!theirs || (can_read(ours, theirs) && can_read(theirs, ours)))));
+    return works ? COST_DEVICE_TO_DEVICE : COST_IMPOSSIBLE;
+}
+
+static pyxfer_status ipc_dial_path(struct transport *transport, const struct plan *plan,
+                                   size_t path, unsigned variant, struct pipe **pipe,
+                                   struct error *error)
+{
+    (void)path, (void)variant;
+    struct pipe_home *home = &ipc_of(transport)->home;
+    pthread_mutex_lock(&home->lender.lock);
+    struct refusal refusal = plan_of(plan)->refusal;
+    pthread_mutex_unlock(&home->lender.lock);
+    if (refusal.error.status && clock_now() - refusal.time < REFUSAL_LASTS)
+        return error_set(
+            error, PYXFER_NO_PATH,
+            "%s. CUDA IPC needs GPUs with peer access, and containers that share their "
+            "IPC and PID namespaces",
+            refusal.error.message);
+    return ipc_dial(home, plan_of(plan)->name, &plan_of(plan)->refusal, pipe, error);
+}
+
+static pyxfer_status ipc_attend(struct transport *transport, int fd, struct pipe **pipe,
+                                struct error *error)
+{
+    struct pipe_home *home = &ipc_of(transport)->home;
+    if (fd == transport->listeners[RING_LISTENER])
+        return ipc_accept(home, fd, pipe, error);
+    lender_reap(&home->lender);
+    *pipe = NULL;
+    return PYXFER_OK;
+}
+
+/* A refusal is never fatal: the memory is then staged. */
+static pyxfer_status ipc_attach(struct transport *transport, struct memory *memory,
+                                struct error *error)
+{
+    if (memory->place.kind != PYXFER_CUDA)
+        return PYXFER_OK;
+    struct ipc *ipc = ipc_of(transport);
+    struct lendable lendable = {.id = ++ipc->exports};
+    struct error refusal;
+    char route[2 * sizeof refusal.message];
+    memory->place.shareable = !share_export(memory, &lendable.share, &refusal);
+    if (memory->place.shareable) {
+        snprintf(route, sizeof route, "CUDA IPC, by %s",
+                 lendable.share.sharing == SHARED_BY_HANDLE ? "the allocation's handle"
+                                                            : "a file descriptor for each chunk");
+    } else {
+        const char *remedy = device_allocator_remedy(memory->address);
+        snprintf(route, sizeof route, "staged through pinned host memory: %s%s%s", refusal.message,
+                 remedy ? "; " : "", remedy ? remedy : "");
+        if (!atomic_exchange(&ipc->has_warned, true))
+            log_write(transport->context.log, LOG_WARNING,
+                      "on this host, the GPU memory at %p is %s", (void *)memory->address, route);
+    }
+    size_t size = strlen(route) + 1;
+    struct attachment *attachment = malloc(sizeof *attachment + size);
+    if (!attachment)
+        return error_no_memory(error);
+    attachment->lendable = lendable;
+    memcpy(attachment->route, route, size);
+    memory->attachments[transport->context.slot] = attachment;
+    return PYXFER_OK;
+}
+
+static pyxfer_status ipc_detach(struct transport *transport, struct memory *memory,
+                                struct error *error)
+{
+    struct attachment *attachment = memory->attachments[transport->context.slot];
+    if (!attachment)
+        return PYXFER_OK;
+    uint64_t id = attachment->lendable.id;
+    memory->attachments[transport->context.slot] = NULL;
+    free(attachment);
+    return lender_recall(&ipc_of(transport)->home.lender, id,
+                         transport->context.settings->gpu_unmap_timeout, error);
+}
+
+/* Peers get a region's handles only with a transfer that they were allowed. */
+static void ipc_publish(struct transport *transport, const struct memory *memory,
+                        struct writer *keys)
+{
+    (void)transport, (void)memory, (void)keys;
+}
+
+static const char *ipc_explain(struct transport *transport, const struct memory *memory)
+{
+    const struct attachment *attachment = memory->attachments[transport->context.slot];
+    return attachment ? attachment->route : NULL;
+}
+
+const struct transport_ops cuda_ipc_transport = {
+    .name = "cuda",
+    /* A slice is one launch, which may wait milliseconds for a busy GPU: make few. */
+    .slice_bytes = 256 * MIB,
+    .slice_pieces = 16384,
+    .carries_device = true,
+    .lends = true,
+    .open = ipc_open,
+    .close = ipc_close,
+    .offer = ipc_offer,
+    .plan = ipc_plan,
+    .forget = ipc_forget,
+    .cost = ipc_cost,
+    .dial = ipc_dial_path,
+    .attend = ipc_attend,
+    .attach = ipc_attach,
+    .detach = ipc_detach,
+    .publish = ipc_publish,
+    .explain = ipc_explain,
+};
