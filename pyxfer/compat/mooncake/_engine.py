@@ -148,8 +148,10 @@ def _scatter(direction: int, *, wait: bool) -> Callable[..., ScatterTransferTick
             return ScatterTransferTicket(None)
         ticket = ScatterTransferTicket(transfer)
         if wait:
-            with transfer:  # cancels after Ctrl-C
+            try:
                 ticket.drain(math.inf)
+            finally:
+                transfer.cancel()  # after Ctrl-C, the caller has its buffers back
         return ticket
 
     return scatter_transfer
