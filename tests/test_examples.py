@@ -1,0 +1,45 @@
+"""`pyxfer demo` and the examples, as a user runs them."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+
+
+def run(*arguments, transport=""):
+    environment = os.environ | {"PYXFER_TRANSPORTS": transport}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("allowed", "used"), [("", "shm"), ("tcp", "tcp")])
+def test_demo(allowed, used):
+    printed = run("-m", "pyxfer", "demo", transport=allowed)
+    assert re.search(rf"transport +{used}\n.* ms.*\n.* GB/s\n.*every byte verified", printed)
+
+
+@pytest.mark.timeout(600)  # the first run downloads the model
+def test_a_real_models_tokens_match(transport):
+    printed = run(ROOT / "examples/disaggregated_llm.py", transport=transport)
+    assert f"over {transport}." in printed
+    # Only the KV cache can have told the decoder this name.
+    assert re.search(r"Two processes: .*Biscuit", printed)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
+@pytest.mark.parametrize("transport", ["tcp", "cuda,shm"])
+def test_a_real_models_tokens_match_on_a_gpu(transport):
+    run(ROOT / "examples/disaggregated_llm.py", "--device", "cuda", transport=transport)
+
+
+def test_weights_reach_every_worker():
+    printed = run(ROOT / "examples/weight_sync.py", "--workers", "2", "--steps", "2")
+    assert printed.count("2 of 2 answer as the trainer does") == 2
