@@ -249,13 +249,15 @@ def of_allocator(variable: str, value: str) -> Findings:
         yield Finding("allocator", "ok", f"{variable} holds nothing that hinders transfers.")
 
 
-def of_transports(report: Entry, rdma: Entry) -> Findings:
+def of_transports(report: Entry, rdma: Entry, has_gpus: bool) -> Findings:
     settings = {setting["name"]: setting["value"] for setting in report["settings"]}
     working = [transport for transport in report["transports"] if transport["available"]]
     yield Finding("transports", "ok", f"An engine starts, with the transports {_names(working)}.")
     for transport in report["transports"]:
         name = transport["name"]
         if transport["available"] or (name == "rdma" and not rdma["nics"]):
+            continue
+        if name == "cuda" and not has_gpus:
             continue
         message = f"{name} is not available: {transport['reason']}."
         if name == "rdma" and _used(rdma) and name in (settings["transports"].lower() or name):
@@ -277,7 +279,7 @@ def of_registration(trial: Entry) -> Findings:
         return
     routes = "".join(f" {name}: {route}." for name, route in trial["routes"].items() if route)
     message = f"{memory} memory registers, and a transfer with it is intact.{routes}"
-    if memory != "host" and (trial["routes"].get("rdma") or "").startswith("staged"):
+    if memory != "host" and "staged" in (trial["routes"].get("rdma") or ""):
         yield Finding("registration", "warning", message, _GPU_ROUTES)
     else:
         yield Finding("registration", "ok", message)

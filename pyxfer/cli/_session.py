@@ -144,10 +144,11 @@ class Client:
         self.local = self.engine.register(self.pool.buffer, access="local")
         self._mailbox = bytearray(_MAILBOX)
         self._local_mailbox = self.engine.register(self._mailbox, access="local")
+        self._ends: tuple[pyxfer.Region, pyxfer.RemoteRegion] | None = None
         self.peer = self.engine._dial(address, f"pyxfer-{command}")
 
     def greet(self) -> None:
-        self._remote_mailbox = self.peer.region("mailbox")
+        self._ends = self._local_mailbox, self.peer.region("mailbox")
         self.remote = self.peer.region("pool")
         try:
             version = self._call("version")
@@ -170,17 +171,18 @@ class Client:
     def finish(self, result: Entry) -> None:
         """Let the listener show the result too. It leaves at once, maybe before acknowledging."""
         data = json.dumps(result).encode()
-        if len(data) > _MAILBOX - _REPLY:
+        if not self._ends or len(data) > _MAILBOX - _REPLY:
             return
         self._mailbox[_REPLY : _REPLY + len(data)] = data
-        ends = self._local_mailbox, self._remote_mailbox
         command = json.dumps([0, "finish", len(data)]).encode()
         with contextlib.suppress(pyxfer.Error):
-            self.peer.write(*ends, _REPLY, _REPLY, len(data), notify=command, timeout=5).wait()
+            self.peer.write(
+                *self._ends, _REPLY, _REPLY, len(data), notify=command, timeout=5
+            ).wait()
 
     def _call(self, *command: object) -> Any:
         request = secrets.randbits(63)
         self.peer.notify(json.dumps([request, *command]).encode()).wait()
-        ends = self._local_mailbox, self._remote_mailbox
-        self.peer.read(*ends, 0, 0, _REPLY, request=request).wait()
+        assert self._ends
+        self.peer.read(*self._ends, 0, 0, _REPLY, request=request).wait()
         return json.loads(self._mailbox[:_REPLY])

@@ -96,7 +96,7 @@ def _check_host(facts: Entry, saved: Path | None) -> Findings:
         yield Finding("transports", "broken", f"No engine can start: {error}.", remedy)
         return
     with engine:
-        yield from _findings.of_transports(engine.stats(), rdma)
+        yield from _findings.of_transports(engine.stats(), rdma, gpu_count > 0)
         memories = ["host", *(f"cuda:{ordinal}" for ordinal in range(gpu_count))]
         facts["trials"] = [_try_memory(engine, memory) for memory in memories]
     for trial in facts["trials"]:

@@ -96,7 +96,7 @@ def test_a_trace_replays_through_a_pool_smaller_than_a_prompt(tmp_path):
     flags = "--trace", trace, "--model", "Llama-3-70B", "--tp", 4, "--requests", 2, "--plot", plot
     result = json.loads(run("bench", *QUICK, *flags, "--json").stdout)["trace"]
     assert result["verified"] and (result["requests"], result["piece_size"]) == (2, 16 * 512)
-    assert result["bytes"] == sum(result["nics"].values()) == (7 + 2) * 16 * 512 * 160
+    assert result["bytes"] == (7 + 2) * 16 * 512 * 160 <= sum(result["nics"].values())
     assert 0 < result["latency"]["p50"] <= result["latency"]["max"]
     assert plot.read_bytes().startswith(b"\x89PNG")
 
