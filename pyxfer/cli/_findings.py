@@ -251,13 +251,12 @@ def of_allocator(variable: str, value: str) -> Findings:
 
 def of_transports(report: Entry, rdma: Entry, has_gpus: bool) -> Findings:
     settings = {setting["name"]: setting["value"] for setting in report["settings"]}
-    working = [transport for transport in report["transports"] if transport["available"]]
+    transports = [entry for entry in report["transports"] if has_gpus or entry["name"] != "cuda"]
+    working = [transport for transport in transports if transport["available"]]
     yield Finding("transports", "ok", f"An engine starts, with the transports {_names(working)}.")
-    for transport in report["transports"]:
+    for transport in transports:
         name = transport["name"]
         if transport["available"] or (name == "rdma" and not rdma["nics"]):
-            continue
-        if name == "cuda" and not has_gpus:
             continue
         message = f"{name} is not available: {transport['reason']}."
         if name == "rdma" and _used(rdma) and name in (settings["transports"].lower() or name):
@@ -277,8 +276,10 @@ def of_registration(trial: Entry) -> Findings:
         remedy = _MEMLOCK if memory == "host" else "Check with `nvidia-smi` that it has room."
         yield Finding("registration", "broken", message, remedy)
         return
-    routes = "".join(f" {name}: {route}." for name, route in trial["routes"].items() if route)
-    message = f"{memory} memory registers, and a transfer with it is intact.{routes}"
+    routes = "; ".join(f"by {name}, {route}" for name, route in trial["routes"].items() if route)
+    message = (
+        f"A trial with {memory} memory registered it and moved intact bytes. Routes: {routes}."
+    )
     if memory != "host" and "staged" in (trial["routes"].get("rdma") or ""):
         yield Finding("registration", "warning", message, _GPU_ROUTES)
     else:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -20,17 +20,9 @@ def text(value: object, style: str = "") -> Text:
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain), style=style)
 
 
-def table(title: str | None, headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+def table(title: str | None, headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Group:
     """A heading that ends in ">" is that of a right-aligned column."""
-    result = Table(
-        title=title and text(title, "bold"),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-        min_width=len(title or ""),
-    )
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         right = heading.endswith(">")
         result.add_column(
@@ -38,7 +30,7 @@ def table(title: str | None, headings: Iterable[str], rows: Iterable[Iterable[ob
         )
     for row in rows:
         result.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
-    return result
+    return Group(text(title, "bold"), result) if title else Group(result)
 
 
 def size(count: float) -> str:

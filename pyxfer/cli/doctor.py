@@ -56,8 +56,9 @@ def main(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=2))
     else:
         console = _show.console()
-        for part in _render(result):
-            console.print(part, "")
+        for index, part in enumerate(_render(result)):
+            console.line(min(index, 1))
+            console.print(part)
     return 0 if result["ok"] else 1
 
 
@@ -179,9 +180,9 @@ def _check_paths(client: _session.Client, facts: Entry) -> Findings:
 def _render(result: Entry) -> Iterator[RenderableType]:
     rdma = result.get("rdma")
     if rdma and rdma["nics"]:
-        headings = "Port", "Link", "State", "Rate", "MTU>", "PCI", "NUMA>", "Used"
+        headings: tuple[str, ...] = "Port", "Link", "State", "Rate", "MTU>", "PCI", "NUMA>", "Used"
         yield _show.table("RDMA ports", headings, map(_port_row, rdma["nics"]))
-        headings = "Port", "Index>", "Address", "Kind", "Interface", ""  # type: ignore[assignment]
+        headings = "Port", "Index>", "Address", "Kind", "Interface", ""
         yield _show.table("GIDs, best first", headings, _gid_rows(rdma["nics"]))
         yield _distances(rdma)
     if result.get("pairs"):
@@ -223,7 +224,7 @@ def _gid_rows(nics: list[Entry]) -> Iterator[tuple[object, ...]]:
             yield name, *cells, _show.text("; ".join(notes), style)
 
 
-def _distances(rdma: Entry) -> Table:
+def _distances(rdma: Entry) -> RenderableType:
     """NICs are the rows, as their names are the longer."""
     places = rdma["locations"]
 
@@ -233,7 +234,10 @@ def _distances(rdma: Entry) -> Table:
 
     return _show.table(
         "PCIe distances (* chosen; nearest first: PIX, PXB, PHB, NODE, SYS)",
-        ("Port", *(place["name"] for place in places)),
+        (
+            "Port",
+            *(place["name"].replace("cuda:", "GPU").replace("cpu:", "CPU") for place in places),
+        ),
         ((nic["name"], *(cell(place, nic["name"]) for place in places)) for nic in rdma["nics"]),
     )
 

@@ -69,9 +69,21 @@ def _readings(interval: float) -> Iterator[Entry]:
         time.sleep(interval)
 
 
+def _nics(report: Entry) -> dict[tuple[str, str], Entry]:
+    """A NIC that has never had a rail has no counters, and is the idlest of all."""
+    zeros = dict.fromkeys(("bytes_sent", "bytes_received", "errors", "retries"), 0)
+    usable = [
+        {"transport": transport["name"], "name": nic["name"], **zeros}
+        for transport in report["transports"]
+        for nic in transport.get("nics", ())
+        if nic["used"]
+    ]
+    return {(nic["transport"], nic["name"]): nic for nic in usable + report["nics"]}
+
+
 def _compare(old: Entry, new: Entry) -> Entry:
     elapsed = new["time"] - old["time"] or 1
-    earlier = {(nic["transport"], nic["name"]): nic for nic in old["nics"]}
+    earlier = _nics(old)
 
     def rates(then: Entry, now: Entry) -> Entry:
         return {
@@ -86,8 +98,7 @@ def _compare(old: Entry, new: Entry) -> Entry:
     ]
     count = Counter((rail["transport"], rail["local"], rail["state"]) for rail in rails)
     nics = []
-    for nic in new["nics"]:
-        key = nic["transport"], nic["name"]
+    for key, nic in _nics(new).items():
         nics.append(
             {name: nic[name] for name in ("transport", "name", "errors", "retries")}
             | rates(earlier.get(key, {}), nic)
@@ -154,7 +165,11 @@ def _render(reading: Entry) -> RenderableType:
         for engine in engines
     ]
     failure_rows = [
-        (engine["name"], rail["peer"], f"{rail['local']} > {rail['remote']}", rail["reason"])
+        (
+            *(engine["name"], rail["peer"]),
+            _show.text(f"{rail['local'] or rail['transport']} > {rail['remote']}", "red"),
+            rail["reason"],
+        )
         for engine in engines
         for rail in engine["failed_rails"]
     ]
@@ -165,7 +180,6 @@ def _render(reading: Entry) -> RenderableType:
         _show.table(None, ("Engine", "PID>", *flow, "Peers>", "Errors>", "NICs"), engine_rows),
     ]
     if failure_rows:
-        failures = _show.table("Failed rails", ("Engine", "Peer", "Rail", "Reason"), failure_rows)
-        failures.row_styles = ["red"]
-        parts += ["", failures]
+        headings = "Engine", "Peer", "Rail", "Reason"
+        parts += ["", _show.table("Failed rails", headings, failure_rows)]
     return Group(*parts)

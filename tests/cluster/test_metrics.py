@@ -167,9 +167,10 @@ def test_top_marks_idle_nics_and_failed_rails():
         ]
         rails[2] |= {"state": "failed", "reason": "retries ran out"}
         peer = {"name": "decode", "state": "connected", "rails": rails}
+        rdma = {"name": "rdma", "nics": [{"name": f"mlx5_{i}", "used": i < 4} for i in range(5)]}
         engine = {"name": "prefill", "address": "", "pid": 1, "time": time}
         counters["bytes_sent"] = time * sum(sent)
-        return engine | {"counters": counters, "nics": nics, "peers": [peer]}
+        return engine | {"counters": counters, "nics": nics, "peers": [peer], "transports": [rdma]}
 
     engines = [top._compare(*(report(time, [3e9, 15e3, 0]) for time in (10, 12)))]
     nics = top._host_nics(engines)
@@ -177,6 +178,7 @@ def test_top_marks_idle_nics_and_failed_rails():
         ("busy", 3e9),
         ("idle", 15e3),
         ("failed", 0),
+        ("idle", 0),
     ]
     with (console := _show.console()).capture() as screen:
         console.print(top._render({"nics": nics, "engines": engines}))
