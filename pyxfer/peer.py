@@ -71,7 +71,7 @@ def _ordering(after: Any) -> tuple[int, int]:
 
 
 def _options(
-    gpu_tensor: Any,
+    gpus: Collection[Any],
     *,
     timeout: float | None = None,
     notify: Any = None,
@@ -94,8 +94,13 @@ def _options(
         options.flags = lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
     elif more:
         raise InvalidError("more=True needs a request")
-    if after is None and gpu_tensor is not None:
-        after = sys.modules["torch"].cuda.current_stream(gpu_tensor.device)
+    if after is None and gpus:
+        if len(gpus) > 1:
+            raise InvalidError(
+                "the tensors are on several GPUs, which have no one current stream: "
+                "give `after`, or start a transfer for each GPU"
+            )
+        after = sys.modules["torch"].cuda.current_stream(*gpus)
     if after is not None and after is not False:
         flag, options.after = _ordering(after)
         options.flags |= flag
@@ -110,14 +115,14 @@ def _check_ends(local: object, remote: object) -> None:
         )
 
 
-def _gpu_tensor(regions: Collection[Region]) -> Any:
-    """Check that no region's tensor has moved, and return one that is on a GPU, if any."""
-    found = None
+def _torch_gpus(regions: Collection[Region]) -> set[Any]:
+    """Check that no region's tensor has moved, and return the GPUs that the tensors are on."""
+    found = set()
     for region in regions:
         if (tensor := region._tensor) is not None:
             region._check_tensor(tensor)
-            if region.memory == "cuda":
-                found = tensor
+            if tensor.is_cuda:
+                found.add(tensor.device)
     return found
 
 
@@ -162,14 +167,16 @@ class Peer:
         """Ask the peer for a region. With a `timeout`, wait that long for it to be registered."""
         c_name, info = encode(name, "the region's name"), _native.struct("pyxfer_region_info")
         end, pause = time.monotonic() + (timeout or 0), 0.001
+        self.ping(timeout).wait()
         while True:
-            self.ping(timeout).wait()
             status = lib.pyxfer_peer_find_region(self._handle, c_name, info)
             if status != lib.PYXFER_NOT_FOUND or time.monotonic() >= end:
                 check(status)
                 return RemoteRegion(info)
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
+            if not (ping := self.ping(timeout)).wait(end - time.monotonic()):
+                ping.cancel()
 
     def regions(self, timeout: float | None = None) -> list[RemoteRegion]:
         """Ask the peer for all the regions that it offers, in the order of their addresses."""
@@ -272,20 +279,20 @@ class Peer:
         self._address = address
 
     def _start(
-        self, submit: Callable[..., int], gpu_tensor: Any, options: Options, *arguments: Any
+        self, submit: Callable[..., int], gpus: Collection[Any], options: Options, *arguments: Any
     ) -> Transfer:
         if self._refresh and (timeout := self._refresh(self, options.get("timeout"))):
             options = {**options, "timeout": timeout}
         c_options = NULL
-        if options or gpu_tensor is not None:
-            c_options, _notification = _options(gpu_tensor, **options)
+        if options or gpus:
+            c_options, _notification = _options(gpus, **options)
         out = _new(_OUT)
         if status := submit(self._handle, *arguments, c_options, out):
             raise _native.error(status)
         return Transfer(out[0], self._engine, self._handle)
 
     def _round_trip(self, options: Options) -> Transfer:
-        return self._start(lib.pyxfer_notify, None, options)
+        return self._start(lib.pyxfer_notify, (), options)
 
     def _move(
         self,
@@ -298,7 +305,7 @@ class Peer:
         options: Options,
     ) -> Transfer:
         _check_ends(local, remote)
-        gpu_tensor = None if local._tensor is None else _gpu_tensor((local,))
+        gpus = () if local._tensor is None else _torch_gpus((local,))
         if not (
             type(here) is type(there) is type(lengths) is int and not (here | there | lengths) >> 64
         ):
@@ -309,9 +316,9 @@ class Peer:
                 lengths = unsigned(lengths, "with one pair of offsets, lengths")
             else:
                 batch, _arrays = _list(local, remote, here, there, lengths)
-                return self._start(lib.pyxfer_submit_list, gpu_tensor, options, direction, batch)
+                return self._start(lib.pyxfer_submit_list, gpus, options, direction, batch)
         piece = direction, local._key, here, remote._key, there, lengths
-        return self._start(lib.pyxfer_submit, gpu_tensor, options, *piece)
+        return self._start(lib.pyxfer_submit, gpus, options, *piece)
 
     def _move_grid(
         self, direction: int, fields: Sequence[Field], here: Any, there: Any, options: Options
@@ -336,7 +343,7 @@ class Peer:
         there = uint64_array(remote_indexes, "remote_indexes")
         check_same_count(here, "local_indexes", there, "remote_indexes")
         grid = _new(_GRID, (_GRID_SIZE, len(fields), fields, len(here), here, there))
-        return self._start(lib.pyxfer_submit_grid, _gpu_tensor(regions), options, direction, grid)
+        return self._start(lib.pyxfer_submit_grid, _torch_gpus(regions), options, direction, grid)
 
     def __enter__(self) -> Peer:
         return self

@@ -83,10 +83,12 @@ class Region(_Described):
 
         key, core = ffi.new("pyxfer_region *"), engine._core
         c_name = NULL if name is None else _native.encode(name, "the region's name")
-        check(
-            lib.pyxfer_register(core.handle, ffi.cast("void *", address), nbytes, c_name, bits, key)
-        )
-        core.owners[key[0]] = owner
+        start = ffi.cast("void *", address)
+        try:
+            check(lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key))
+        finally:  # Ctrl-C during a slow registration is raised just after it has succeeded
+            if key[0]:
+                core.owners[key[0]] = owner
         info = _native.struct("pyxfer_region_info")
         check(lib.pyxfer_region_describe(core.handle, key[0], info))
         super().__init__(info)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import pyxfer
 from harness import ISOLATED, PATIENCE, ROOT
 
 PAGES = {
@@ -37,8 +38,6 @@ def test_links_lead_to_files():
 
 
 def test_the_manual_names_the_whole_api():
-    import pyxfer
-
     classes = pyxfer.Engine, pyxfer.Region, pyxfer.Peer, pyxfer.Transfer, pyxfer.Arrival
     members = {name for kind in classes for name in dir(kind) if not name.startswith("_")}
     assert {*pyxfer.__all__, *members} <= set(re.findall(r"\w+", PAGES["docs/python.md"]))

@@ -16,7 +16,7 @@ import pyxfer
 from harness import pattern
 from pyxfer import _memory
 from pyxfer._arrays import uint64_array
-from pyxfer._native import ffi, lib
+from pyxfer._native import _ERRORS, ffi, lib
 from pyxfer.peer import _options
 
 NBYTES = 4096
@@ -291,23 +291,23 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
 
 
 def test_streams_and_events(torch, monkeypatch):
-    def ordering(tensor=None, **options):
-        c_options, _ = _options(tensor, **options)
+    def ordering(gpus=(), **options):
+        c_options, _ = _options(gpus, **options)
         return c_options.flags, c_options.after
 
-    stub, on_gpu = types.SimpleNamespace, types.SimpleNamespace(device=3)
+    stub, on_gpu = types.SimpleNamespace, {3}
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stub(cuda_stream=device * 10))
     assert ordering(on_gpu) == (lib.PYXFER_AFTER_STREAM, 30)
     assert ordering(on_gpu, after=False) == ordering() == (0, 0)
     assert ordering(on_gpu, after=0) == (lib.PYXFER_AFTER_STREAM, 0)
     assert ordering(after=stub(__cuda_stream__=lambda: (0, 5))) == (lib.PYXFER_AFTER_STREAM, 5)
     assert ordering(on_gpu, after=stub(cuda_event=6)) == (lib.PYXFER_AFTER_EVENT, 6)
-    assert ordering(after=stub(cuda_event=0)) == (0, 0)
+    assert ordering(after=stub(cuda_event=0)) == ordering({3, 4}, after=False) == (0, 0)
+    with pytest.raises(pyxfer.InvalidError, match="several GPUs"):
+        ordering({3, 4})
 
 
 def test_each_status_has_its_own_exception():
-    from pyxfer._native import _ERRORS
-
     statuses = set(ffi.typeof("pyxfer_status").elements) - {lib.PYXFER_OK, lib.PYXFER_PENDING}
     assert set(_ERRORS) == statuses and len(set(_ERRORS.values())) == len(statuses)
     for kind in _ERRORS.values():
