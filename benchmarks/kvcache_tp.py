@@ -8,6 +8,7 @@ same processes. Every turn's bytes are verified. Exits 1 if KVCache is the slowe
 """
 
 import argparse
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -57,9 +58,10 @@ class Rank:
 def decode(rank: int, pipe) -> None:
     here = Rank(seed=1 + rank, heads=1, first_head=rank, tiny=rank == 0)
     pipe.send(here.card)
-    while True:
-        method, *arguments = pipe.recv()
-        pipe.send(getattr(here, method)(*arguments))
+    with contextlib.suppress(EOFError):
+        while True:
+            method, *arguments = pipe.recv()
+            pipe.send(getattr(here, method)(*arguments))
 
 
 def ask(pipe, *call):

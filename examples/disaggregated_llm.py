@@ -10,12 +10,13 @@ PYXFER_TRANSPORTS=tcp makes it use TCP, as between two hosts.
 """
 
 import argparse
+import inspect
 import math
 import multiprocessing
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, logging
 
 import pyxfer
 
@@ -50,15 +51,23 @@ class PagedPool:
 
 
 def load_model(args: argparse.Namespace):
+    logging.disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
 
 
+def next_token(model, tokens: list[int], past: DynamicCache) -> int:
+    """Run the model on more tokens, and choose greedily."""
+    renamed = "cache" in inspect.signature(model.forward).parameters  # in newer transformers
+    inputs = torch.tensor([tokens], device=model.device)
+    output = model(inputs, **{"cache" if renamed else "past_key_values": past})
+    return int(output.logits[0, -1].argmax())
+
+
 def generate(model, past: DynamicCache, token: int, count: int) -> list[int]:
-    """Decode greedily, starting from the token that prefill chose."""
+    """Decode, starting from the token that prefill chose."""
     tokens = [token]
     while len(tokens) < count:
-        last = torch.tensor([tokens[-1:]], device=model.device)
-        tokens.append(int(model(last, past_key_values=past).logits[0, -1].argmax()))
+        tokens.append(next_token(model, tokens[-1:], past))
     return tokens
 
 
@@ -88,8 +97,8 @@ def prefill(args: argparse.Namespace, pipe) -> bool:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer(text, return_tensors="pt").input_ids.to(model.device)
-    length = prompt.shape[1]
+    prompt = tokenizer(text).input_ids
+    length = len(prompt)
     pool = PagedPool(model, length, page_size=16)
     pipe.send(length)
 
@@ -105,17 +114,17 @@ def prefill(args: argparse.Namespace, pipe) -> bool:
                 transfers.append(cache.send(peer, pool.pages, remote_pages, **which))
                 return super().update(keys, values, layer, *rest, **named)
 
-        logits = model(prompt, past_key_values=SendingCache()).logits
+        first_token = next_token(model, prompt, SendingCache())
         for transfer in transfers:
             transfer.wait()
         moved = sum(transfer.stats()["bytes"] for transfer in transfers)
         path = ", ".join(transfers[-1].stats()["transports"])
         print(f"Moved {length} tokens of KV cache, {moved / 2**20:.1f} MiB, over {path}.")
-    pipe.send(int(logits[0, -1].argmax()))
+    pipe.send(first_token)
     split = pipe.recv()
 
-    output = model(prompt, past_key_values=DynamicCache())
-    alone = generate(model, output.past_key_values, int(output.logits[0, -1].argmax()), args.tokens)
+    past = DynamicCache()
+    alone = generate(model, past, next_token(model, prompt, past), args.tokens)
     print(f"Two processes: {tokenizer.decode(split)!r}")
     print(f"One process:   {tokenizer.decode(alone)!r}")
     print("The tokens match." if split == alone else "THE TOKENS DIFFER.")
