@@ -67,7 +67,7 @@ class Membership(Directory):
         self._keeper.submit(lambda: self._swap(self._own.encode(), None))
         self._keeper.submit(self._close_store)
         self._keeper.stop()
-        if threading.current_thread() is not self._keeper.thread:
+        if self._joined and threading.current_thread() is not self._keeper.thread:
             self._keeper.thread.join(_RELEASE_TIMEOUT)
 
     # The engine's own name. These run on the keeper's thread.

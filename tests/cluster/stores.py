@@ -12,9 +12,8 @@ import time
 import urllib.error
 import urllib.request
 
-from cluster.commands import PYXFER
-
 import pyxfer
+from cluster.commands import PYXFER
 from harness import eventually
 
 

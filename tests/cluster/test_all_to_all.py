@@ -1,7 +1,11 @@
 """64 engines find one another through etcd, and each writes to every other."""
 
-from cluster import stores
+import resource
 
+import numpy as np
+
+import pyxfer
+from cluster import stores
 from harness import MIB, pattern
 
 PROCESSES, EACH, SLOT = 8, 8, 4096
@@ -15,12 +19,11 @@ def message(sender, receiver):
 def load(here):
     import etcd3gw  # noqa: F401
 
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
 
 def start(here, first, url):
-    import numpy as np
-
-    import pyxfer
-
     here.members = []
     for rank in range(first, first + EACH):
         engine = pyxfer.Engine(f"rank-{rank}", metadata=url, workers=1, timeout=90, peer_timeout=60)
@@ -63,6 +66,5 @@ def test_64_engines(tmp_path, stack, make_child):
     everywhere(send)
     assert sum(everywhere(count_intact)) == ENGINES * (ENGINES - 1)
     for child, (threads, rss), idle in zip(children, before, idle_threads, strict=True):
-        print(child.threads() - threads, (child.rss() - rss) / MIB / EACH, child.descriptors())
         assert child.threads() == idle <= threads + 5 * EACH
         assert child.rss() - rss < 32 * MIB * EACH

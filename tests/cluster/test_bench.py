@@ -1,12 +1,12 @@
 import json
 import sys
 
-import cuda_double
 import numpy as np
 import pytest
-from cluster.commands import listener, run
 
+import cuda_double
 import pyxfer
+from cluster.commands import listener, run
 from pyxfer.cli import _session, _trace, _workloads, main
 from pyxfer.cli._pool import Pool
 

@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from cluster import stores
 from cluster.commands import listener, run
-from rdma import sysfs_trees
-
 from pyxfer.cli import _findings, main
+from rdma import sysfs_trees
 
 QUOTED = 'mlx5_4"temp"'
 

@@ -6,9 +6,9 @@ import ssl
 import threading
 
 import pytest
-from cluster import stores
 
 import pyxfer
+from cluster import stores
 
 
 def exchange(member, url):

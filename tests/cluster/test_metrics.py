@@ -9,11 +9,11 @@ import urllib.request
 
 import prometheus_client
 import pytest
-from cluster import stores
-from cluster.commands import run
 from prometheus_client.parser import text_string_to_metric_families
 
 import pyxfer.metrics
+from cluster import stores
+from cluster.commands import run
 from harness import MIB, eventually
 from pyxfer import _monitor
 from pyxfer.cli import _show, top

@@ -7,10 +7,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import stores
-from cluster.stores import DictStore, reaches
 
 import pyxfer
+from cluster import stores
+from cluster.stores import DictStore, reaches
 from harness import eventually
 from pyxfer.metadata._location import parse
 

@@ -4,10 +4,10 @@ import contextlib
 import threading
 
 import pytest
-from cluster import stores
-from cluster.stores import reaches
 
 import pyxfer
+from cluster import stores
+from cluster.stores import reaches
 from harness import eventually
 
 KINDS = ["etcd", "redis", "http"]
