@@ -90,6 +90,7 @@ def test_rdma_without_a_nic_warns_unless_it_is_forced(environment, caplog):
         ({"MC_IB_PORT": "2"}, "rdma_port", 2),
         ({"MC_PKEY_INDEX": "3"}, "rdma_pkey_index", 3),
         ({"MC_IB_TC": "106"}, "rdma_traffic_class", 106),
+        ({"MC_IB_TC": "-1"}, "rdma_traffic_class", 0),
         ({"MC_IB_SL": "5"}, "rdma_service_level", 5),
         ({"MC_MTU": "1024"}, "rdma_mtu", "1024"),
         ({"MC_NUM_QP_PER_EP": "4"}, "rdma_lanes", 4),
@@ -130,6 +131,7 @@ def test_the_port_range_and_the_default_port(environment, caplog):
         ({"protocol": "xgmi"}, {}, "xgmi"),
         ({"metadata": "zookeeper://127.0.0.1:1"}, {}, "zookeeper"),
         ({}, {"MC_TRANSFER_TIMEOUT": "soon"}, "MC_TRANSFER_TIMEOUT is 'soon'"),
+        ({}, {"MC_MTU": "9000"}, "MC_MTU sets rdma_mtu"),
         ({}, {"MC_MIN_RPC_PORT": "20000"}, "20000 to 17000"),
     ],
 )

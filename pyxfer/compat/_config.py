@@ -41,6 +41,7 @@ _READ_ELSEWHERE = [
     "MC_TRANSFER_TIMEOUT",
 ]
 _NOT_THE_ENGINES = ("MC_MS_", "MC_STORE_", "MC_TE_DEVICE", "MC_TE_PROTOCOL")  # the store, LMCache
+_LEVELS = {"trace": "debug", "info": "info", "warning": "warning", "error": "error"}
 _ROLES = {"prefill": 0, "kv_producer": 0, "decode": 1, "kv_consumer": 1}
 
 
@@ -94,6 +95,7 @@ def port_range() -> range | None:
 def settings(protocol: str, devices: str | None) -> dict[str, Any]:
     """Return the settings that Mooncake's would give, bar those that a PYXFER_* variable has."""
     found: dict[str, Any] = {setting: variable(name) for name, setting in _SETTINGS.items()}
+    found = {setting: value for setting, value in found.items() if value != "-1"}  # means unset
     found |= _paths(protocol, devices or "")
     if "MC_FORCE_TCP" in os.environ:
         found["transports"] = "tcp"
@@ -103,13 +105,18 @@ def settings(protocol: str, devices: str | None) -> dict[str, Any]:
         found["rdma_relaxed_ordering"] = "yes" if ordering == "2" else ordering
     if variable("MC_TRANSFER_TIMEOUT"):
         found["timeout"] = max(number("MC_TRANSFER_TIMEOUT", 0), 5)
-    level = variable("MC_LOG_LEVEL").lower()
-    found["log_level"] = "debug" if level == "trace" else level
+    found["log_level"] = _LEVELS.get(variable("MC_LOG_LEVEL").lower())
     return {
         name: value
         for name, value in found.items()
         if value and not variable(f"PYXFER_{name.upper()}")
     }
+
+
+def blame(error: Exception) -> str:
+    """Return the error's text, with the MC_* variable behind any setting that it names."""
+    names = [name for name, key in _SETTINGS.items() if variable(name) and key in str(error)]
+    return str(error) + "".join(f" ({name} sets {_SETTINGS[name]})" for name in names)
 
 
 @functools.cache

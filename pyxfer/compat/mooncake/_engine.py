@@ -244,7 +244,7 @@ class TransferEngine:
                 for address, region in self._regions.items():
                     self._regions[address] = self._register(address, region.nbytes, region.access)
             except (pyxfer.Error, ValueError, OSError, ModuleNotFoundError) as error:
-                log.error("initialize(%r) gives -1: %s", local_hostname, error)
+                log.error("initialize(%r) gives -1: %s", local_hostname, _config.blame(error))
                 self._session = None
                 return -1
         return 0
