@@ -116,6 +116,14 @@ def test_the_advertised_address_may_differ(make_engine):
     assert make_engine(advertise="decode-0.example:7000").address == "decode-0.example:7000"
 
 
+def test_names_stay_text(make_engine):
+    name = 'd\u00e9code "0"\\ \x1b[31m\U0001f680'
+    named = make_engine(name)
+    named.register(bytearray(1), name)
+    peer = make_engine().connect(named.address)
+    assert peer.name == peer.region(name).name == named.stats()["regions"][0]["name"] == name
+
+
 def test_an_argument_outranks_the_environment(make_engine, monkeypatch):
     def values(engine):
         return {setting["name"]: setting["value"] for setting in engine.stats()["settings"]}

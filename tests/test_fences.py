@@ -321,3 +321,61 @@ def test_a_disconnected_peer_may_come_back(engine, pool, make_sender):
     assert written_pages(pool[0]) == [2]
     with pytest.raises(pyxfer.NotFoundError):
         engine.disconnect("a stranger")
+
+
+@pytest.mark.parametrize("reused", ["request", "memory"])
+def test_a_frozen_sender_gains_nothing_from_a_new_grant(engine, pool, make_sender, reused):
+    pages, region = pool
+    sender, arrival = make_sender(), engine.expect(7)
+    start_flood(sender, request=7)
+    eventually(pages.any)
+    sender.freeze()
+    if reused == "request":
+        arrival.revoke()
+        arrival = engine.expect(7)
+    else:
+        region.unregister()
+        engine.register(pages, "pool")
+    pages[:] = NEW
+    sender.thaw()
+    with pytest.raises(pyxfer.RevokedError):
+        finish(sender)
+    time.sleep(SETTLE)
+    assert (pages == NEW).all()
+    assert reused == "memory" or not arrival.done()
+
+
+def test_a_read_that_races_a_revoke_never_succeeds_with_the_new_bytes(engine, pool, make_sender):
+    def read(here, request):
+        try:
+            here.peer.read(here.local, here.remote, request=request, timeout=0.3).wait()
+        except (pyxfer.RevokedError, pyxfer.TimedOutError):
+            return True
+        return (here.arrays["data"] == request).all()
+
+    pages, reader = pool[0], make_sender()
+    for request, pause in enumerate(np.geomspace(0.001, 0.03, 20), start=1):
+        pages[:] = request
+        with engine.expect(request):
+            reader.start(read, request)
+            time.sleep(pause)
+        pages[::-1] = 0xFF
+        assert reader.result()
+
+
+def test_a_retry_is_not_spoilt_by_the_write_that_was_given_up(make_engine, make_node):
+    engine, node = make_engine(workers=8), make_node(workers=8)  # so that there are several lanes
+    node.register("pool", POOL)
+    ours, peer = pattern(POOL, 0), engine.connect(node.address)
+    local, remote = engine.register(ours), peer.region("pool")
+    offsets = np.arange(0, POOL, 4 * KIB)
+    peer.write(local, remote).wait()
+    for _ in range(20):
+        node.freeze()
+        with pytest.raises(pyxfer.TimedOutError):
+            peer.write(local, remote, offsets, offsets, 4 * KIB, timeout=0.02).wait()
+        retry = peer.write(local, remote, offsets, offsets, 4 * KIB)
+        node.thaw()
+        retry.wait()
+        peer.ping().wait()
+        assert np.array_equal(node.memory("pool"), ours)

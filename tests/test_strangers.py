@@ -17,7 +17,7 @@ from harness import ISOLATED, KIB, MIB, PATIENCE, eventually, pattern
 
 SECRET = "correct-horse-battery-staple"
 PREAMBLE = b"pyxfer\r\n"
-HELLO, CHALLENGE, REFUSE = 1, 2, 6
+HELLO, CHALLENGE, WELCOME, REFUSE, WRITE = 1, 2, 5, 6, 9
 
 
 def frame(kind, body):
@@ -86,6 +86,18 @@ def test_different_secrets_do_not(make_engine, transport, ours, theirs):
     assert listener.stats()["peers"] == []
 
 
+def test_a_listener_must_prove_the_secret_too(make_engine, make_server):
+    def impostor(connection):
+        connection.recv(KIB)
+        connection.sendall(PREAMBLE + frame(CHALLENGE, struct.pack("<H", 1) + bytes(16)))
+        callers_proof = connection.recv(KIB)[-32:]
+        connection.sendall(frame(WELCOME, bytes(16 + 8 + 4 + 1) + callers_proof))
+        read_to_end(connection)
+
+    with pytest.raises(pyxfer.UnauthenticatedError):
+        make_engine(secret=SECRET).connect(make_server(impostor))
+
+
 def test_the_secret_stays_off_the_wire_and_a_recording_opens_nothing(
     make_engine, make_server, caplog
 ):
@@ -148,7 +160,7 @@ STRANGERS = {
     "noise after the preamble": PREAMBLE + pattern(KIB, 1).tobytes(),
     "a huge greeting": PREAMBLE + struct.pack("<HHI", HELLO, 0, 2**32 - 1),
     "a short greeting": PREAMBLE + frame(HELLO, b"\1"),
-    "data before the handshake": PREAMBLE + frame(9, bytes(64)),
+    "data before the handshake": PREAMBLE + frame(WRITE, bytes(64)),
 }
 
 

@@ -299,4 +299,5 @@ def test_counters_add_up(engine, node, peer, transport):
     assert outgoing["transport"] == peer.transport == transport
     assert sum(rail["bytes_sent"] for rail in outgoing["rails"]) >= MIB
     theirs = node.stats()["counters"]
-    assert theirs["notifications"] == 1 and theirs["bytes_received"] >= MIB
+    assert theirs["notifications"] == 1
+    assert theirs["bytes_received"] >= MIB or transport == "rdma"  # which its target never sees
