@@ -75,6 +75,7 @@ struct pyxfer_engine {
     unsigned worker_count;
 
     struct region_table regions;
+    unsigned withdrawing; /* regions whose fence is under way */
     uint64_t last_serial; /* numbers regions, transfers, grants, rails and withdrawals */
     struct list peers, sessions, nics;
     struct list strangers; /* accepted rails that have no session yet, the oldest first */

@@ -1,6 +1,7 @@
 c_sources += files(
   'arrival.c',
   'batch.c',
+  'chain.c',
   'engine.c',
   'greeting.c',
   'handle.c',

@@ -1,6 +1,6 @@
 /* The application's handles on other engines. */
 #include "base/text.h"
-#include "core/transfer.h"
+#include "core/chain.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -28,8 +28,9 @@ pyxfer_status peer_open(struct pyxfer_engine *engine, const char *address, const
     if (!peer)
         return error_no_memory(error);
     peer->engine = engine;
-    peer->slot = CONTROL_SLOT;
+    peer->slot = peer->announced_slot = CONTROL_SLOT;
     list_init(&peer->transfers);
+    list_init(&peer->broken_chains);
     text_copy(peer->required_name, sizeof peer->required_name, name);
     pyxfer_status status = peer_move(peer, address, error);
     engine_lock(engine);
@@ -76,6 +77,7 @@ void peer_close(struct pyxfer_peer *peer)
     peer_end_transfers(peer, &why);
     if (peer->session)
         session_end(peer->session, &why);
+    chains_forget(peer, NEVER);
     while (peer->unfinished)
         engine_wait(engine, NEVER);
     engine_unlock(engine);

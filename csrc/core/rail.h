@@ -94,7 +94,8 @@ struct rail {
     struct writer body;
     struct writer out; /* frames, which go before the outgoing payload */
     size_t out_sent;
-    struct writer replies; /* at the target: ACK frames, and READ frames still to be served */
+    uint64_t stream_position; /* bytes that the pipe has taken */
+    struct writer replies;    /* at the target: ACK frames, and READ frames still to be served */
     size_t replies_done, reply_count;
     struct slice *posting; /* partly with the NIC */
     struct flow incoming, outgoing;
@@ -125,6 +126,8 @@ int rail_break(struct rail *rail);
 int rail_send(struct rail *rail);
 int rail_receive(struct rail *rail);
 bool rail_has_output(const struct rail *rail);
+/* Ends the frame that the outgoing payload follows, padded so that the payload starts a line. */
+void rail_end_payload_frame(struct rail *rail, size_t start);
 /* Moves some of a payload. Returns the bytes, or -1. */
 ssize_t payload_move(struct rail *rail, struct payload *payload, bool sending);
 

@@ -54,6 +54,7 @@ static ssize_t send_frames(struct rail *rail)
     struct spans spans = spans_of(&span);
     ssize_t sent = rail->pipe->ops->send(rail->pipe, &spans);
     rail->out_sent += (size_t)MAX(sent, 0);
+    rail->stream_position += (size_t)MAX(sent, 0);
     return sent;
 }
 
@@ -61,6 +62,7 @@ static ssize_t send_payload(struct rail *rail)
 {
     struct flow *flow = &rail->outgoing;
     ssize_t sent = payload_move(rail, &flow->payload, true);
+    rail->stream_position += (size_t)MAX(sent, 0);
     if (sent > 0 && !flow->payload.left) {
         flow->slice = NULL;
         rail->out.length = rail->out_sent = 0;
@@ -114,4 +116,12 @@ int rail_send(struct rail *rail)
 bool rail_has_output(const struct rail *rail)
 {
     return rail->out_sent < rail->out.length || rail->outgoing.payload.left || rail->reply_count;
+}
+
+void rail_end_payload_frame(struct rail *rail, size_t start)
+{
+    static const char padding[CACHE_LINE];
+    uint64_t end = rail->stream_position + rail->out.length - rail->out_sent;
+    put_raw(&rail->out, padding, -end % CACHE_LINE);
+    frame_end(&rail->out, start);
 }

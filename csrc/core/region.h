@@ -11,6 +11,7 @@ struct region {
     uint32_t access;
     atomic_uint references;
     struct gate gate; /* closed once it is withdrawn */
+    bool is_lost;     /* withdrawn with its session, rather than by its owner */
     const char *name;
     union {
         struct memory local;

@@ -131,18 +131,26 @@ static void withdraw(struct pyxfer_engine *engine, struct region *region)
     LIST_EACH (session, &engine->sessions, struct session, node)
         if (!session->outgoing && session->state == SESSION_OPEN && region_is_public(region))
             last = withdrawal_send(session, MESSAGE_WITHDRAW_REGION, region->key, NULL);
+    engine->withdrawing++;
     while (is_in_use(engine, region, last))
         engine_wait(engine, NEVER);
+    engine->withdrawing--;
+    engine_announce(engine);
 }
 
 pyxfer_status registry_remove(struct pyxfer_engine *engine, uint64_t key, struct error *error)
 {
-    if (engine_begin_slow_call(engine, error))
+    /* If another thread got there first, our caller too may free the memory on return. */
+    if (engine_begin_slow_call(engine, error)) {
+        engine_close(engine);
         return error->status;
+    }
     engine_lock(engine);
     struct region *region = table_find_key(&engine->regions, key);
     if (region)
         withdraw(engine, region);
+    while (!region && engine->withdrawing)
+        engine_wait(engine, NEVER);
     engine_unlock(engine);
     pyxfer_status status =
         region ? detach(engine, region, MAX_TRANSPORTS, error)

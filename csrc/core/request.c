@@ -46,9 +46,12 @@ static void stream(struct rail *rail, struct slice *slice)
                                 (size_t)(end - first));
         first = end;
     }
-    frame_end(out, start);
-    if (transfer->writes)
+    if (transfer->writes) {
+        rail_end_payload_frame(rail, start);
         begin_payload(slice, &rail->outgoing);
+    } else {
+        frame_end(out, start);
+    }
 }
 
 static pyxfer_status note_posting(struct rail *rail, struct slice *slice, enum posting result)

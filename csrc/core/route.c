@@ -123,8 +123,7 @@ static bool explain(const struct session *session, struct route *route)
     bool fell_back = false;
     *route->reason = '\0';
     for (unsigned slot = 0; slot < MIN(route->slot, MAX_TRANSPORTS); slot++) {
-        if (transport_table[slot]->carries_device && route->local.kind == PYXFER_HOST &&
-            route->remote.kind == PYXFER_HOST)
+        if (transport_table[slot]->carries_device && route_is_for_host(route))
             continue;
         const char *why = NULL;
         bool might = excuse(session, route, slot, &why);
@@ -143,13 +142,15 @@ static void announce(struct session *session, struct route *route)
     struct pyxfer_engine *engine = session->engine;
     struct pyxfer_peer *peer = session->peer;
     bool fell_back = explain(session, route);
-    if (route->local.kind == PYXFER_HOST && route->remote.kind == PYXFER_HOST) {
+    bool is_host = route_is_for_host(route);
+    if (is_host) {
         peer->slot = route->slot;
         text_copy(peer->reason, sizeof peer->reason, route->reason);
     }
-    if (!route->rail_count || route->announced_slot == route->slot)
+    unsigned *announced = is_host ? &peer->announced_slot : &route->announced_slot;
+    if (!route->rail_count || *announced == route->slot)
         return;
-    route->announced_slot = route->slot;
+    *announced = route->slot;
     bool is_news = fell_back && strcmp(engine->last_fallback, route->reason) != 0;
     if (is_news)
         text_copy(engine->last_fallback, sizeof engine->last_fallback, route->reason);

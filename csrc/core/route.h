@@ -43,6 +43,11 @@ struct route {
     struct rail *rails[];
 };
 
+static inline bool route_is_for_host(const struct route *route)
+{
+    return route->local.kind == PYXFER_HOST && route->remote.kind == PYXFER_HOST;
+}
+
 /* link.c */
 
 /* Dials the control connection, once the peer's addresses are known. */

@@ -48,7 +48,7 @@ static uint64_t widest_window(const struct rail *rail)
 static uint64_t slice_limit(const struct route *route, const struct rail *rail)
 {
     const struct transport_ops *transport = rail_transport(rail);
-    if (route->local.kind == PYXFER_HOST && route->remote.kind == PYXFER_HOST)
+    if (route_is_for_host(route))
         return rail->window / SLICES_PER_WINDOW;
     /* A busy GPU makes each launch wait, which smaller slices would only make worse. */
     return MAX(transport->slice_bytes, STAGED_SLICE_BYTES);

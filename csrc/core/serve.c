@@ -140,7 +140,7 @@ static pyxfer_status serve_read(struct rail *rail, struct bytes body, unsigned f
         flow->payload.left = 0;
         return serve_finish(rail, flow);
     }
-    frame_end(&rail->out, frame_begin(&rail->out, FRAME_DATA, 0));
+    rail_end_payload_frame(rail, frame_begin(&rail->out, FRAME_DATA, 0));
     return PYXFER_OK;
 }
 

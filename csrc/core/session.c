@@ -66,6 +66,7 @@ void session_end(struct session *session, const struct error *why)
         session->peer = NULL;
     }
     for (struct region *region; (region = table_next(&session->regions, 0));) {
+        region->is_lost = true;
         table_withdraw(&session->regions, region);
         region_release(region);
     }

@@ -33,6 +33,10 @@ struct pyxfer_peer {
     unsigned slot;    /* of the transport that was last chosen, or CONTROL_SLOT */
     char reason[512]; /* for that choice */
     struct tally tally;
+    struct list broken_chains; /* the oldest first */
+    struct map broken_by_request;
+    int64_t all_broken_until; /* when there was no memory to say which */
+    unsigned announced_slot;  /* the last that was logged */
 };
 
 enum session_state { SESSION_OPENING, SESSION_OPEN, SESSION_ENDED };

@@ -1,4 +1,5 @@
 /* What happens on the caller's thread: checking a batch, handing it in, and waiting. */
+#include "core/chain.h"
 #include "core/timer.h"
 #include "core/transfer.h"
 #include "core/worker.h"
@@ -119,6 +120,7 @@ static pyxfer_status admit(struct transfer *transfer, struct error *error)
     list_append(&peer->transfers, &transfer->node);
     peer->unfinished++;
     timer_set(engine, transfer->handle.deadline);
+    chain_check(transfer);
     peer_connect(peer);
     transfer_advance(transfer);
     return PYXFER_OK;

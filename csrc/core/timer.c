@@ -103,7 +103,8 @@ static void tick_session(struct session *session, int64_t tick)
         watch_rail(rail, tick);
     if (session->carrier && session->channel.reported != session->channel.received)
         timer_send_heartbeat(session->carrier);
-    links_tick(session);
+    if (session->outgoing)
+        links_tick(session);
 }
 
 static void tick_all(struct pyxfer_engine *engine)

@@ -1,5 +1,6 @@
 #include "core/transfer.h"
 
+#include "core/chain.h"
 #include "core/schedule.h"
 #include "core/timer.h"
 
@@ -70,8 +71,11 @@ static bool end_if_withdrawn(struct transfer *transfer, enum side side)
     const struct region *gone = batch_withdrawn_region(&transfer->batch, side);
     if (gone) {
         struct error why;
-        error_set(&why, PYXFER_REVOKED, "the %s %s was unregistered in mid-transfer",
-                  side == LOCAL ? "local" : "peer's", region_label(gone).text);
+        if (gone->is_lost)
+            error_set(&why, PYXFER_PEER_LOST, "lost the connection to %s", transfer->peer->address);
+        else
+            error_set(&why, PYXFER_REVOKED, "the %s %s was unregistered in mid-transfer",
+                      side == LOCAL ? "local" : "peer's", region_label(gone).text);
         transfer_end(transfer, &why);
     }
     return gone;
@@ -79,7 +83,7 @@ static bool end_if_withdrawn(struct transfer *transfer, enum side side)
 
 void transfer_advance(struct transfer *transfer)
 {
-    if (handle_is_ending(&transfer->handle) || transfer->handle.error.status)
+    if (handle_is_ending(&transfer->handle))
         return;
     struct session *session = transfer->peer->session;
     if (!session || session->state != SESSION_OPEN)
@@ -89,7 +93,7 @@ void transfer_advance(struct transfer *transfer)
     /* Claim first, so that the receiver hears of whatever goes wrong next. */
     if (is_new && transfer->flags & PYXFER_HAS_REQUEST)
         claim(transfer);
-    if (is_new && end_if_withdrawn(transfer, REMOTE))
+    if (transfer->handle.error.status || (is_new && end_if_withdrawn(transfer, REMOTE)))
         return;
     if (transfer->awaits_sync || (!transfer->is_checked && !check(transfer)) ||
         transfer->awaits_grant || transfer->awaits_device || transfer->awaits_commit)
@@ -168,6 +172,8 @@ void transfer_end(struct transfer *transfer, const struct error *why)
         put_outcome(out, why);
         session_send(session);
     }
+    if (why)
+        chain_break(transfer);
     if (why && transfer->is_scheduled)
         schedule_remove(transfer);
     if (!session || gate_is_drained(&handle->gate)) {

@@ -58,10 +58,10 @@ void withdrawal_check_deadline(struct session *session, int64_t now)
 
 bool withdrawal_is_fenced(const struct session *session, uint64_t number)
 {
-    if (session->confirmed < number)
-        LIST_EACH (rail, &session->rails, struct rail, node)
-            if (can_still_write(rail, number))
-                return false;
+    /* A confirmation says nothing of packets that a failed rail has left in the network. */
+    LIST_EACH (rail, &session->rails, struct rail, node)
+        if (can_still_write(rail, number) && (rail->dead || session->confirmed < number))
+            return false;
     return true;
 }
 

@@ -60,27 +60,38 @@ void host_gather(struct spans *spans, void *to, size_t bytes)
 }
 
 #ifdef __x86_64__
+#define AVX2 __attribute__((target("avx2")))
+
 /* Streaming stores do not first read the lines that they overwrite, which halves the traffic. */
-__attribute__((target("avx2"))) static inline void stream_to_span(char *span, char *flat,
-                                                                  size_t length)
+AVX2 static inline void stream(char *to, char *from, size_t length)
 {
-    size_t at = MIN(-(uintptr_t)span % CACHE_LINE, length);
+    size_t at = MIN(-(uintptr_t)to % CACHE_LINE, length);
     if (at)
-        memcpy(span, flat, at);
+        memcpy(to, from, at);
     for (; at + CACHE_LINE <= length; at += CACHE_LINE) {
-        const __m256i *from = (const __m256i *)(flat + at);
-        __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
-        _mm256_stream_si256((__m256i *)(span + at), low);
-        _mm256_stream_si256((__m256i *)(span + at) + 1, high);
+        const __m256i *line = (const __m256i *)(from + at);
+        __m256i low = _mm256_loadu_si256(line), high = _mm256_loadu_si256(line + 1);
+        _mm256_stream_si256((__m256i *)(to + at), low);
+        _mm256_stream_si256((__m256i *)(to + at) + 1, high);
     }
     if (at < length)
-        memcpy(span + at, flat + at, length - at);
+        memcpy(to + at, from + at, length - at);
 }
 
-__attribute__((target("avx2"))) static void scatter_streaming(struct spans *spans, char *from,
-                                                              size_t bytes)
+AVX2 static inline void stream_from_span(char *span, char *flat, size_t length)
 {
-    walk(spans, from, bytes, false, stream_to_span);
+    stream(flat, span, length);
+}
+
+AVX2 static void gather_streaming(struct spans *spans, char *to, size_t bytes)
+{
+    walk(spans, to, bytes, true, stream_from_span);
+    _mm_sfence();
+}
+
+AVX2 static void scatter_streaming(struct spans *spans, char *from, size_t bytes)
+{
+    walk(spans, from, bytes, false, stream);
     _mm_sfence();
 }
 
@@ -103,4 +114,15 @@ void host_scatter(struct spans *spans, const void *from, size_t bytes)
     }
 #endif
     walk(spans, (char *)from, bytes, true, copy_to_span);
+}
+
+void host_gather_streaming(struct spans *spans, void *to, size_t bytes)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) {
+        gather_streaming(spans, to, bytes);
+        return;
+    }
+#endif
+    host_gather(spans, to, bytes);
 }

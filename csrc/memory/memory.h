@@ -57,6 +57,8 @@ void spans_skip(struct spans *spans, size_t bytes);
 /* Both consume `bytes` of host spans. Scattered bytes are visible to other threads on return. */
 void host_gather(struct spans *spans, void *to, size_t bytes);
 void host_scatter(struct spans *spans, const void *from, size_t bytes);
+/* Like host_gather(), but past the cache where the processor allows. */
+void host_gather_streaming(struct spans *spans, void *to, size_t bytes);
 
 bool memory_is_mapped(uint64_t address, uint64_t length);
 

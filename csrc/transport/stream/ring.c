@@ -1,8 +1,10 @@
 #include "transport/stream/ring.h"
 
+#include "base/clock.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "transport/stream/socket.h"
+#include "transport/stream/stores.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -28,6 +30,7 @@ enum { WANTS_BYTES = 1, WANTS_ROOM = 2 };
 struct side {
     _Alignas(128) _Atomic uint64_t sent;
     _Alignas(128) _Atomic uint64_t received;
+    _Atomic int64_t step_time;       /* that its last whole step of receiving took */
     _Alignas(128) atomic_uint sleep; /* what to ring its bell for; cleared by whoever rings */
     _Alignas(4096) char ring[RING_BYTES];
 };
@@ -43,6 +46,8 @@ struct ring_pipe {
     uint64_t sent, received;
     uint64_t shown_sent;                 /* as far as the peer has been told */
     uint64_t their_sent, their_received; /* as last read, and checked */
+    int64_t their_time;
+    struct store_choice stores;
     int parcel;
     bool asleep, hung_up;
 };
@@ -127,8 +132,10 @@ static int ring_flush(struct pipe *pipe)
 /* These two read the peer's counter only when what is known of it runs out. -1 if it is absurd. */
 static ssize_t room(struct ring_pipe *self)
 {
-    if (self->sent - self->their_received > RING_BYTES - STEP_BYTES)
+    if (self->sent - self->their_received > RING_BYTES - STEP_BYTES) {
         self->their_received = self->theirs->received;
+        self->their_time = self->theirs->step_time;
+    }
     uint64_t used = self->sent - self->their_received;
     return used <= RING_BYTES ? (ssize_t)(RING_BYTES - used) : -1;
 }
@@ -162,10 +169,16 @@ static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
     ssize_t available = 0;
     while (spans->bytes && self->sent - start < RING_BYTES && (available = room(self)) > 0) {
         size_t bytes = next_step(self->sent, available, spans);
-        host_gather(spans, self->ours->ring + self->sent % RING_BYTES, bytes);
+        int64_t began = spans->streaming ? clock_now() : 0;
+        (spans->streaming && self->stores.streams ? host_gather_streaming : host_gather)(
+            spans, self->ours->ring + self->sent % RING_BYTES, bytes);
         self->sent += bytes;
         if (self->sent % STEP_BYTES == 0)
             ring_flush(pipe);
+        int64_t took = began ? clock_now() - began : 0;
+        /* Only whole steps of a large transfer compare fairly. */
+        if (spans->streaming && bytes == STEP_BYTES)
+            store_choice_note(&self->stores, MAX(took, self->their_time));
     }
     return self->sent != start && available >= 0 ? (ssize_t)(self->sent - start)
                                                  : stalled(self, available);
@@ -181,7 +194,11 @@ static ssize_t ring_receive(struct pipe *pipe, struct spans *spans)
     ssize_t available = 0;
     while (spans->bytes && self->received - start < RING_BYTES && (available = waiting(self)) > 0) {
         size_t bytes = next_step(self->received, available, spans);
+        int64_t began = bytes == STEP_BYTES ? clock_now() : 0;
         host_scatter(spans, self->theirs->ring + self->received % RING_BYTES, bytes);
+        if (began)
+            atomic_store_explicit(&self->ours->step_time, clock_now() - began,
+                                  memory_order_relaxed);
         self->received += bytes;
         if (self->received % STEP_BYTES == 0) {
             self->ours->received = self->received;
