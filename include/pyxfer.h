@@ -176,11 +176,12 @@ pyxfer_status pyxfer_disconnect(pyxfer_engine *engine, const char *name);
 typedef enum pyxfer_direction { PYXFER_READ = 0, PYXFER_WRITE = 1 } pyxfer_direction;
 
 typedef enum pyxfer_flag {
-    PYXFER_HAS_REQUEST = 1,  /* move nothing until the peer expects `request` */
-    PYXFER_MORE = 2,         /* this sender has more transfers for `request` to come */
-    PYXFER_UNREGISTERED = 4, /* absolute local addresses need not be registered */
-    PYXFER_AFTER_STREAM = 8, /* start after the work now queued on the CUstream `after` */
-    PYXFER_AFTER_EVENT = 16  /* start after the CUevent `after`, as it is now recorded */
+    PYXFER_HAS_REQUEST = 1,     /* move nothing until the peer expects `request` */
+    PYXFER_MORE = 2,            /* this sender has more transfers for `request` to come */
+    PYXFER_UNREGISTERED = 4,    /* absolute local addresses need not be registered */
+    PYXFER_AFTER_STREAM = 8,    /* start after the work now queued on the CUstream `after` */
+    PYXFER_AFTER_EVENT = 16,    /* start after the CUevent `after`, as it is now recorded */
+    PYXFER_FREE_ON_SUCCESS = 32 /* if it succeeds within `wait`, give NULL for a handle */
 } pyxfer_flag;
 
 typedef struct pyxfer_options {

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#define KNOWN_FLAGS (2 * PYXFER_AFTER_EVENT - 1)
+#define KNOWN_FLAGS (2 * PYXFER_FREE_ON_SUCCESS - 1)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -55,9 +55,15 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
     else
         status =
             transfer_submit(peer, direction == PYXFER_WRITE, &batch, &options, transfer, &error);
-    if (!status)
+    if (status)
+        return call_result(status, &error);
+    if (options.flags & PYXFER_FREE_ON_SUCCESS && (*transfer)->status == PYXFER_OK) {
+        handle_release(*transfer);
+        *transfer = NULL;
+    } else {
         peer->engine->references++;
-    return call_result(status, &error);
+    }
+    return PYXFER_OK;
 }
 
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
