@@ -10,7 +10,8 @@
 /* One engine's streams, kernels and pinned buffers. It holds nothing until a GPU is used. */
 struct devices;
 
-struct devices *devices_open(const struct settings *settings, struct log *log); /* NULL: no memory */
+struct devices *devices_open(const struct settings *settings,
+                             struct log *log); /* NULL: no memory */
 /* Called last, with no lock held. It makes the device_after() calls that are still owed. */
 void devices_close(struct devices *devices);
 
@@ -18,7 +19,8 @@ void devices_close(struct devices *devices);
 bool device_in_use(void);
 
 /* Fills `place` for GPU memory, bar `shareable`, and leaves it alone for any other, pinned memory
- * included. Errors: INVALID if the range starts on a GPU but is not all mapped there. */
+ * included. Errors: INVALID if the range starts on a GPU but is not all mapped in its primary
+ * context. */
 pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
                             struct error *error);
 
@@ -40,8 +42,8 @@ pyxfer_status device_after(struct devices *devices, const struct place *place, b
  * they return, so that the NIC never reads ahead of them. */
 void device_admit_nics(const struct memory *memory);
 
-/* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf starts
- * at `address` rounded down to a host page. Errors: DEVICE, with the reason. */
+/* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf
+ * starts at `address` rounded down to a host page. Errors: DEVICE, with the reason. */
 pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
                                    int *fd, struct error *error);
 

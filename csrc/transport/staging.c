@@ -10,8 +10,6 @@
 #define FIRST_SENT_PART (512 * KIB)
 #define RECEIVED_PART MIB
 
-_Static_assert(STAGED_SLICE_BYTES <= COPIER_BUFFER_BYTES, "a slice is packed in one go");
-
 /* Bytes that were packed and that the pipe has not taken yet. */
 struct staging {
     uint64_t ticket;

@@ -190,6 +190,14 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
         case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
             *(int *)values[at] = block ? block->ordinal : -2;
             break;
+        case CU_POINTER_ATTRIBUTE_CONTEXT:
+            *(void **)values[at] = !block || block->kind != PLAIN ? NULL
+                                   : lacks("primary")             ? (void *)&blocks
+                                                                  : context_of(block->ordinal);
+            break;
+        case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+            *(CUdeviceptr *)values[at] = block && !lacks("primary") ? address : 0;
+            break;
         case CU_POINTER_ATTRIBUTE_IS_MANAGED:
             *(unsigned *)values[at] = 0;
             break;

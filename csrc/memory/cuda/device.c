@@ -43,6 +43,14 @@ bool device_in_use(void)
     return !cuda_absence();
 }
 
+/* Whether the GPU, which is entered, would fault on this address in its primary context. */
+static bool is_foreign(const struct gpu *gpu, CUdeviceptr address)
+{
+    uint64_t owner = pointer_attribute(address, CU_POINTER_ATTRIBUTE_CONTEXT);
+    return owner && owner != (uintptr_t)gpu->context &&
+           !pointer_attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+}
+
 pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
                             struct error *error)
 {
@@ -61,7 +69,13 @@ pyxfer_status device_locate(const void *address, uint64_t length, struct place *
         if (at - start >= length || gpu_holding(at) != gpu)
             break;
     }
+    bool foreign = is_foreign(gpu, start);
     gpu_leave(mode);
+    if (foreign)
+        return error_set(error, PYXFER_INVALID,
+                         "the memory at %p belongs to a context from cuCtxCreate: allocate it in "
+                         "the GPU's primary context, as torch and the CUDA runtime do",
+                         address);
     if (at - start < length)
         return error_set(error, PYXFER_INVALID,
                          "only %llu of the %" PRIu64 " bytes at %p are allocated on GPU %u",

@@ -181,7 +181,7 @@ pyxfer_status watcher_add(struct watcher *watcher, struct gpu *gpu, bool is_even
                           void (*ready)(void *, const struct error *), void *argument,
                           struct error *error)
 {
-    CUstreamCaptureMode mode;
+    CUstreamCaptureMode mode = 0;
     if (enter(gpu, is_event ? NULL : handle, &mode, error))
         return error->status;
     pyxfer_status status =
