@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from yardstick import WORKLOADS, choose, isolate
 
 import pyxfer
+from yardstick import WORKLOADS, choose, isolate
 
 POOL_BYTES = 2 << 30
 LAYERS, WIDTH, TOKENS = 32, 8192, 2048  # each product fills every multiprocessor
