@@ -63,6 +63,9 @@ pyxfer_status batch_resolve(struct batch *batch, const struct resolver *resolver
 /* One of the batch's regions on that side that has been withdrawn, or NULL. */
 const struct region *batch_withdrawn_region(const struct batch *batch, enum side side);
 
+/* If the batch is one small piece, starts to fetch its local side while the rest is arranged. */
+void batch_prefetch(const struct batch *batch);
+
 /* Some consecutive bytes of a batch. */
 struct extent {
     size_t run, piece;

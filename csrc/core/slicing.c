@@ -123,3 +123,13 @@ void expansion_free(struct expansion *expansion)
     writer_free(&expansion->spans);
     writer_free(&expansion->offsets);
 }
+
+void batch_prefetch(const struct batch *batch)
+{
+    if (batch->pieces != 1 || !batch->bytes || batch->bytes > 8 * KIB)
+        return;
+    const struct run_side *side = &batch_runs(batch)->sides[LOCAL];
+    const char *start = (const char *)(side->base + *side->indexes * side->stride);
+    for (size_t at = 0; at < batch->bytes; at += CACHE_LINE)
+        __builtin_prefetch(start + at);
+}

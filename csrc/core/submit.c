@@ -42,6 +42,7 @@ static pyxfer_status check(struct transfer *transfer, struct error *error)
     };
     if (batch_resolve(&transfer->batch, &local, error))
         return error->status;
+    batch_prefetch(&transfer->batch);
     /* If this fails, our copy of the peer's table may only be behind: it is tried again later. */
     transfer_check_remote(transfer, find_remote, transfer->peer, error);
     return PYXFER_OK;

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* While polling, look up and let other threads run this often. */
-#define POLL_SPELL (4 * MICROSECOND)
+#define POLL_SPELL (10 * MICROSECOND)
 
 static const enum source timer_source = SOURCE_TIMER;
 
@@ -249,7 +249,7 @@ static void *run(void *argument)
     while (!worker->stopping) {
         int64_t now = clock_now();
         bool is_spell_over = now - last_progress > POLL_SPELL && now - last_look > POLL_SPELL;
-        if (list_empty(&worker->active) || is_spell_over || now - last_look > 16 * POLL_SPELL) {
+        if (list_empty(&worker->active) || is_spell_over || now - last_look > 8 * POLL_SPELL) {
             if (is_spell_over && !list_empty(&worker->active))
                 sched_yield();
             look_up(worker);

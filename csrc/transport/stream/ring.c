@@ -22,6 +22,7 @@
 #define RING_BYTES (512 * KIB)
 /* Counters move in steps this large, so that both ends copy at once without sharing lines. */
 #define STEP_BYTES (64 * KIB)
+#define SMALL_BYTES (8 * KIB)
 #define BOOT_ID_SIZE 40
 
 enum { WANTS_BYTES = 1, WANTS_ROOM = 2 };
@@ -142,9 +143,13 @@ static ssize_t room(struct ring_pipe *self)
 
 static ssize_t waiting(struct ring_pipe *self)
 {
-    if (self->their_sent == self->received)
+    bool looks = self->their_sent == self->received;
+    if (looks)
         self->their_sent = self->theirs->sent;
     uint64_t used = self->their_sent - self->received;
+    /* A small frame is read in three parts, which must not each wait for the other core. */
+    for (uint64_t at = 0; looks && used <= SMALL_BYTES && at < used; at += CACHE_LINE)
+        __builtin_prefetch(self->theirs->ring + (self->received + at) % RING_BYTES);
     return used <= RING_BYTES ? (ssize_t)used : -1;
 }
 
