@@ -28,6 +28,9 @@ _GPU_ROUTES = (
     "Load the peer-memory module (`modprobe nvidia-peermem`), or get dma-buf: NVIDIA's open kernel "
     "modules, Linux 5.12 and rdma-core 34, or later ones."
 )
+_PLAIN_ALLOCATOR = (
+    "Take expandable_segments and cudaMallocAsync out of the settings of PyTorch's allocator."
+)
 _MEMLOCK = (
     "Run `ulimit -l unlimited`. For Docker give `--ulimit memlock=-1`, for systemd "
     "`LimitMEMLOCK=infinity`, and for Kubernetes the capability IPC_LOCK."
@@ -280,10 +283,14 @@ def of_registration(trial: Entry) -> Findings:
     message = (
         f"A trial with {memory} memory registered it and moved intact bytes. Routes: {routes}."
     )
-    if memory != "host" and "staged" in (trial["routes"].get("rdma") or ""):
-        yield Finding("registration", "warning", message, _GPU_ROUTES)
-    else:
+    route = trial["routes"].get("rdma") or ""
+    if "staged" not in route:
         yield Finding("registration", "ok", message)
+    elif memory == "host":
+        yield Finding("registration", "warning", message, _MEMLOCK)
+    else:
+        remedy = _PLAIN_ALLOCATOR if "ALLOC_CONF" in route else _GPU_ROUTES
+        yield Finding("registration", "warning", message, remedy)
 
 
 def of_pairs(pairs: list[Entry], has_rdma: bool) -> Findings:

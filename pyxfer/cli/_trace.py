@@ -9,6 +9,8 @@ MAX_LINE = 1 << 20
 MAX_TOKENS = 1 << 24
 MAX_REQUESTS = 1 << 22
 
+_FORM = 'each line must be one JSON object in UTF-8, such as {"timestamp": 0, "input_length": 512}'
+
 
 class Trace(NamedTuple):
     arrivals: "array[float]"  # seconds
@@ -43,11 +45,11 @@ def _parse(line: str) -> tuple[float, int]:
     try:
         request = json.loads(line.rstrip().removesuffix(","))
     except json.JSONDecodeError as error:
-        raise ValueError(f"no JSON in UTF-8: {error.msg} at column {error.colno}") from None
+        raise ValueError(f"{_FORM}: {error.msg} at column {error.colno}") from None
     except RecursionError:
-        raise ValueError("nested too deeply") from None
+        raise ValueError(_FORM) from None
     if not isinstance(request, dict):
-        raise ValueError('no object such as {"timestamp": 0, "input_length": 512}')
+        raise ValueError(_FORM)
     tokens = _number(request, "input_length", MAX_TOKENS)
     if not tokens.is_integer():
         raise ValueError(f"input_length is {tokens}, but must be whole")
@@ -59,5 +61,7 @@ def _number(request: dict[str, object], name: str, most: int) -> float:
         raise ValueError(f"{name} is missing")
     value = request[name]
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
-        raise ValueError(f"{name} is {json.dumps(value):.40}, but must be from 0 to {most}")
+        raise ValueError(
+            f"{name} is {json.dumps(value):.40}, but must be a number from 0 to {most}"
+        )
     return float(value)

@@ -69,13 +69,11 @@ def _conclude(result: Entry, findings: Findings) -> None:
 
 def _check_host(facts: Entry, saved: Path | None) -> Findings:
     """The facts that the findings rest on are added to `facts`."""
-    gpu_count = 0
-    if not saved:
-        try:
-            gpu_count = _gpu.count()
-        except _gpu.GpuError as error:
-            remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
-            yield Finding("cuda", "note", f"No GPU can be used: {error}.", remedy)
+    gpu_count, no_gpu = 0, None
+    try:
+        gpu_count = 0 if saved else _gpu.count()
+    except _gpu.GpuError as error:
+        no_gpu = error
     try:
         survey = _native.survey(sysfs=saved)
     except pyxfer.InvalidError as error:
@@ -83,23 +81,33 @@ def _check_host(facts: Entry, saved: Path | None) -> Findings:
         return
     rdma = facts["rdma"] = survey["rdma"]
     cuda = facts["cuda"] = None if saved else survey["cuda"]
+    live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count))
     yield from _findings.of_topology(rdma)
+    if no_gpu:
+        remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
+        yield Finding("cuda", "note", f"No GPU can be used: {no_gpu}.", remedy)
     yield from _findings.of_gpu_routes(rdma, cuda)
     for variable in filter(os.environ.get, _ALLOCATOR_VARIABLES):
         yield from _findings.of_allocator(variable, os.environ[variable])
-    if saved or rdma["error"]:
-        return
+    yield from live
+
+
+def _check_engine(facts: Entry, gpu_count: int) -> Findings:
+    rdma = facts["rdma"]
     yield from _findings.of_memlock(rdma)
     try:
         engine = _session.open_engine(f"pyxfer-doctor-{os.getpid()}", advertise="127.0.0.1")
     except pyxfer.Error as error:
-        remedy = "Correct the PYXFER_* variables, or unset them."
+        remedy = "Mend that, or correct the PYXFER_* variables."
         yield Finding("transports", "broken", f"No engine can start: {error}.", remedy)
         return
     with engine:
         yield from _findings.of_transports(engine.stats(), rdma, gpu_count > 0)
         memories = ["host", *(f"cuda:{ordinal}" for ordinal in range(gpu_count))]
         facts["trials"] = [_try_memory(engine, memory) for memory in memories]
+        for transport in engine.stats()["transports"]:
+            if transport["name"] == "rdma":  # having opened the NICs, it knows more than a survey
+                rdma.update({key: transport[key] for key in rdma.keys() & transport.keys()})
     for trial in facts["trials"]:
         yield from _findings.of_registration(trial)
 
@@ -170,7 +178,7 @@ def _check_paths(client: _session.Client, facts: Entry) -> Findings:
     pairs: dict[tuple[str, ...], Entry] = {}
     for rail in sorted(rails, key=lambda rail: rail["state"] != "up"):  # one of its lanes will do
         pair = {key: rail[key] for key in ("transport", "local", "remote", "state", "detail")}
-        if rail["transport"] != "control":
+        if rail["transport"] not in ("control", "cuda"):  # which prove nothing about a path
             pairs.setdefault(tuple(pair.values())[:3], pair | {"reason": rail["reason"]})
     facts["pairs"] = [pairs[key] for key in sorted(pairs)]
     has_rdma = any(entry["name"] == "rdma" and entry["available"] for entry in report["transports"])

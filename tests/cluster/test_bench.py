@@ -113,9 +113,9 @@ def test_a_trace_as_windows_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"timestamp": 0,', "no JSON"),
-        ("[1]", "no object"),
-        ("[" * 100000, "nested|no JSON"),
+        ('{"timestamp": 0,', "each line must.* at column 16"),
+        ("[1]", "each line must"),
+        ("[" * 100000, "each line must"),
         ('{"timestamp": 0}', "input_length is missing"),
         ('{"timestamp": NaN, "input_length": 1}', "timestamp is NaN"),
         ('{"timestamp": 0, "input_length": -1}', "input_length is -1"),

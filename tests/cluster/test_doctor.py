@@ -1,13 +1,16 @@
 """The doctor, on sysfs trees of real hosts and on doubles of their drivers."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from verbs_double import Fabric
 
+import cuda_double
 from cluster import stores
-from cluster.commands import listener, run
+from cluster.commands import PYXFER, listener, run
 from pyxfer.cli import _findings, main
 from rdma import sysfs_trees
 
@@ -153,3 +156,54 @@ def test_a_peer_that_is_not_listening():
         "Remedy: Start `pyxfer doctor --listen`"
         in run("doctor", "--peer", address, status=1).stdout
     )
+
+
+@pytest.mark.parametrize("cause", ["no module", "allocator", None])
+def test_a_trial_registration_on_doubles(tmp_path, cause):
+    host = sysfs_trees.guest_without_peer_memory(tmp_path, quoted=True)
+    allocator = "expandable" if cause == "allocator" else "default"
+    lacking = ["dmabuf"] if cause else []
+    gpus = cuda_double.environment(host.gpus[3:4], allocator, lacking)
+    if cause == "allocator":
+        host.load_module("nvidia_peermem")
+    env = Fabric(host, dmabuf=not cause, peermem=0).environment(gpus)
+    command = [*PYXFER, "doctor", "--json"]  # its status depends on this host's locked memory
+    result = json.loads(
+        subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE).stdout
+    )
+    assert [trial["error"] for trial in result["trials"]] == [None, None]
+    route = result["trials"][1]["routes"]["rdma"]
+    if not cause:
+        assert route.startswith("dmabuf") and "dma-buf" in finding(result, "gpudirect", "ok")[0]
+        return
+    message, remedy = finding(result, "registration", "warning")
+    assert route.startswith("staged") and route in message
+    assert ("expandable_segments" if cause == "allocator" else "nvidia-peermem") in remedy
+
+
+def test_the_table_of_pairs_on_two_networks(tmp_path):
+    fabric = Fabric(sysfs_trees.host_on_two_networks(tmp_path))
+    fabric.separate("mlx5_0", "mlx5_1", resolve_ms=50)
+    env = fabric.environment({"PYXFER_TRANSPORTS": "rdma"})
+    with listener("doctor", env=env) as far:
+        result = json.loads(run("doctor", "--peer", far.address, "--json", env=env).stdout)
+        table = far.stdout.read()
+    pairs = {(pair["local"][-1], pair["remote"][-1]): pair for pair in result["pairs"]}
+    assert [pair["state"] for pair in pairs.values()] == ["up", "failed", "failed", "up"]
+    assert "192.168.1.1" in pairs["0", "0"]["detail"] and "172.16.0.1" in pairs["1", "1"]["detail"]
+    assert pairs["0", "1"]["reason"] and table.count(" fails ") == table.count(" works ") == 2
+    assert "2 of 4 pairs" in finding(result, "pairs", "ok")[0]
+
+
+def test_a_nic_that_reaches_nothing(tmp_path):
+    fabric = Fabric(sysfs_trees.host_with_a_shared_gid(tmp_path))
+    for cut, status, level, words in [
+        ("mlx5_1", 0, "warning", "At the --peer end, mlx5_1 reached no NIC"),
+        ("mlx5_0", 1, "broken", "No pair of RDMA NICs works"),
+    ]:
+        fabric.set(cut, cut=1)
+        env = fabric.environment({"PYXFER_RDMA_ACK_TIMEOUT": "10"})
+        with listener("doctor", env=env) as far:
+            output = run("doctor", "--peer", far.address, env=env, status=status).stdout
+            assert far.wait() == status
+        assert f"{level} {words}" in " ".join(output.split())

@@ -10,6 +10,7 @@ import urllib.request
 import prometheus_client
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from verbs_double import Fabric
 
 import pyxfer.metrics
 from cluster import stores
@@ -17,6 +18,7 @@ from cluster.commands import run
 from harness import MIB, eventually
 from pyxfer import _monitor
 from pyxfer.cli import _show, top
+from rdma import sysfs_trees
 
 ODD = 'rank "0" \\ [bold]é\n'
 
@@ -29,6 +31,14 @@ def name():
 
 def samples(text):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def scrape(port):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+            return samples(response.read().decode())
+    except OSError:
+        return []
 
 
 def values(found, series, **labels):
@@ -65,26 +75,38 @@ def test_the_collector_counts_what_moved(make_engine, transport, node, name):
     assert name[-8:] not in prometheus_client.generate_latest(registry).decode()
 
 
+def test_a_device_name_with_quotes_arrives_intact(tmp_path, make_node):
+    host, nic = sysfs_trees.Host(tmp_path), 'mlx5_4"temp"'
+    host.nic(nic, (0,), 0)
+    (port,) = stores.free_ports(1)
+    env = Fabric(host).environment({"PYXFER_PROMETHEUS": str(port), "PYXFER_TRANSPORTS": "rdma"})
+    writer, target = make_node("writer", env=env), make_node("target", env=env)
+    for node in writer, target:
+        node.register("kv", MIB)
+    writer.connect(target.address)
+    writer.call(lambda here: here.peer.write(here.regions["kv"], here.peer.region("kv")).wait())
+    assert nic in [entry["name"] for entry in writer.stats()["nics"]]
+    found = eventually(lambda: scrape(port))
+    assert values(found, "pyxfer_nic_sent_bytes_total", engine="writer", nic=nic) == [MIB]
+    reading = json.loads(run("top", "--once", "--json", "--interval", 0.1).stdout)
+    assert nic in [entry["name"] for entry in reading["nics"]]
+
+
 def test_ranks_share_one_port_and_hand_it_on(make_node):
     port, other_port = stores.free_ports(2)
 
-    def scrape():
-        try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-                found = samples(response.read().decode())
-        except OSError:
-            return None
-        return sorted(s.labels["engine"] for s in found if s.name == "pyxfer_engine_info")
+    def engines():
+        return sorted(s.labels["engine"] for s in scrape(port) if s.name == "pyxfer_engine_info")
 
     first = make_node("rank-0", env={"PYXFER_PROMETHEUS": f" {port}"})
-    eventually(lambda: scrape() == ["rank-0"])
+    eventually(lambda: engines() == ["rank-0"])
     ranks = [make_node(f"rank-{i}", env={"PYXFER_PROMETHEUS": f"127.0.0.1:{port}"}) for i in (1, 2)]
     make_node("another server", env={"PYXFER_PROMETHEUS": str(other_port)})
-    eventually(lambda: scrape() == ["rank-0", "rank-1", "rank-2"])
+    eventually(lambda: engines() == ["rank-0", "rank-1", "rank-2"])
     ranks[1].freeze()
-    eventually(lambda: scrape() == ["rank-0", "rank-1"])
+    eventually(lambda: engines() == ["rank-0", "rank-1"])
     first.kill()
-    eventually(lambda: scrape() == ["rank-1"])
+    eventually(lambda: engines() == ["rank-1"])
     ranks[0].call(lambda here: here.engine.close())
     eventually(lambda: not stores.listens(port))
 
