@@ -10,11 +10,12 @@ from pyxfer import _native
 from pyxfer._native import PENDING, SLICE, ffi, lib
 from pyxfer.compat import _config
 from pyxfer.compat._config import log, number, variable
-from pyxfer.compat.mooncake._batches import Batch
+from pyxfer.compat.mooncake._batches import Batch, reusable_piece
 
 _OUT, _OPTIONS = ffi.typeof("pyxfer_transfer **"), ffi.typeof("pyxfer_options *")
 _OPTIONS_SIZE = ffi.sizeof("pyxfer_options")
-_new, _submit, _wait, _free = ffi.new, lib.pyxfer_submit, lib.pyxfer_wait, lib.pyxfer_transfer_free
+_new, _submit_list = ffi.new, lib.pyxfer_submit_list
+_spare_pieces: list[tuple[Any, Any, Any]] = []  # at most one for each thread that ever overlapped
 
 _SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
 _SWEEP_AT = 64  # peers
@@ -32,7 +33,7 @@ class Session:
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
         self._peers: dict[str, pyxfer.Peer] = {}
         self._sweep_at = _SWEEP_AT
-        self._plain = self._options(0, SLICE)
+        self._plain = self._options(0, wait=True)
 
     def peer(self, target: str) -> pyxfer.Peer:
         """Return the peer, without waiting for a connection, so that a frozen one holds no lock."""
@@ -60,25 +61,30 @@ class Session:
 
     def move(self, target: str, direction: int, local: int, remote: int, length: int) -> int:
         """Move one piece and return 0 or -1. This is the path of small transfers: keep it short."""
-        out = _new(_OUT)
+        try:
+            piece = _spare_pieces.pop()
+        except IndexError:
+            piece = reusable_piece()
+        words, description, out = piece
         try:
             peer = self._peers.get(target)
             if peer is None or self._named:
                 peer = self.peer(target)
-            options = self._plain if length <= _SMALL else self._options(length, SLICE)
-            status = _submit(peer._handle, direction, 0, local, 0, remote, length, options, out)
-            if not status:
-                while (status := _wait(out[0], SLICE)) == PENDING:
-                    pass
-                if not status:
-                    return 0
-            raise _native.error(status)
+            words[0], words[1], words[2] = local, remote, length
+            options = self._plain if length <= _SMALL else self._options(length, wait=True)
+            status = _submit_list(peer._handle, direction, description, options, out)
+            if status or words[3]:
+                _finish(status, out[0])
+            return 0
         except OverflowError:
             raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
         except pyxfer.Error as error:
             return failed(target, direction, error)
         finally:
-            _free(out[0])  # after Ctrl-C this cancels, so the caller has its buffer back
+            if words[3]:
+                lib.pyxfer_transfer_free(out[0])  # after Ctrl-C this cancels
+            else:
+                _spare_pieces.append(piece)
 
     def run(
         self,
@@ -89,7 +95,7 @@ class Session:
         stream: int | None = None,
     ) -> None:
         """Move a batch, or raise."""
-        options = self._options(batch.nbytes, SLICE)
+        options = self._options(batch.nbytes, wait=True)
         if notification is not None:
             options.notification = _kept = ffi.from_buffer(notification)
             options.notification_length = len(notification)
@@ -98,12 +104,10 @@ class Session:
             options.after = _native.unsigned(stream, "stream_ptr")
         peer, out = self.peer(target), _new(_OUT)
         try:
-            _native.check(batch.submit(peer._handle, direction, batch.description, options, out))
-            while (status := _wait(out[0], SLICE)) == PENDING:
-                pass
-            _native.check(status)
+            _finish(batch.submit(peer._handle, direction, batch.description, options, out), out[0])
         finally:
-            _free(out[0])
+            if out[0]:
+                lib.pyxfer_transfer_free(out[0])
 
     def start(self, target: str, direction: int, batch: Batch) -> pyxfer.Transfer:
         peer, out = self.peer(target), _new(_OUT)
@@ -114,13 +118,23 @@ class Session:
                 probe.wait(SLICE)
             finally:
                 probe.cancel()
-        options = self._options(batch.nbytes, 0)
+        options = self._options(batch.nbytes, wait=False)
         _native.check(batch.submit(peer._handle, direction, batch.description, options, out))
         return pyxfer.Transfer(out[0], self.engine, peer._handle)
 
-    def _options(self, nbytes: int, wait: float) -> Any:
+    def _options(self, nbytes: int, *, wait: bool) -> Any:
+        """A blocking transfer is as a rule one C call, because each call must retake the GIL."""
+        flags = lib.PYXFER_UNREGISTERED | (lib.PYXFER_FREE_ON_SUCCESS if wait else 0)
         deadline = min(self._timeout + nbytes * 1e-9, 1e9)
-        return _new(_OPTIONS, (_OPTIONS_SIZE, lib.PYXFER_UNREGISTERED, deadline, wait))
+        return _new(_OPTIONS, (_OPTIONS_SIZE, flags, deadline, SLICE if wait else 0))
+
+
+def _finish(status: int, transfer: Any) -> None:
+    """Raise if a submission failed. If it gave a handle, wait for that, in slices for Ctrl-C."""
+    if transfer:
+        while (status := lib.pyxfer_wait(transfer, SLICE)) == PENDING:
+            pass
+    _native.check(status)
 
 
 def failed(target: str, direction: int, error: Exception) -> int:
