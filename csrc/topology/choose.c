@@ -82,7 +82,7 @@ pyxfer_status topology_parse_devices(struct topology *topology, const char *text
             if (whole ? !nic_is_called(nic, name) : !starts_with(nic->name, name))
                 continue;
             found = true;
-            nic->named = whole && !excluding;
+            nic->named = !excluding && whole && (strchr(name, ':') || !strchr(nic->name, ':'));
             listed[nic - topology->nics] = true;
             if (excluding)
                 nic_set_unused(nic, "the setting `devices` excludes it");
@@ -170,6 +170,7 @@ static void check_nic(const struct settings *settings, struct nic *nic)
 {
     if (settings->rdma_port && settings->rdma_port != nic->port_number)
         nic_set_unused(nic, "the setting `rdma_port` names another port");
+    nic->named &= nic->used; /* another setting may narrow the list */
     if (nic->link == LINK_UNSUPPORTED)
         nic_set_unused(nic, "it is neither InfiniBand nor RoCE");
     if (!nic->named && !nic->port.active)

@@ -95,7 +95,7 @@ static bool parse_nics(struct parser *parser, struct preference preference)
 
 static bool parse_row(struct parser *parser)
 {
-    char key[NIC_NAME_SIZE], *end = NULL;
+    char key[NIC_NAME_SIZE] = "", *end = NULL;
     const char *start = parser->at;
     if (!parse_string(parser, key))
         return false;

@@ -110,9 +110,10 @@ static int make_queues(struct rail *rail)
     rail->channel = ibv->create_comp_channel(adapter->context);
     if (!rail->channel || fcntl(rail->channel->fd, F_SETFL, O_NONBLOCK))
         return errno;
+    int interrupt = (int)rail->local.psn % MAX(adapter->context->num_comp_vectors, 1); /* any */
     /* After an error every request completes, signalled or not. */
     rail->cq = ibv->create_cq(adapter->context, (int)rail->send_depth + RECEIVE_DEPTH, rail,
-                              rail->channel, 0);
+                              rail->channel, interrupt);
     if (!rail->cq)
         return errno;
     /* No query tells how much a NIC can inline. */

@@ -256,5 +256,6 @@ struct ibv_context {
     struct ibv_context_ops ops;
     int unused_2;
     int async_fd;
+    int num_comp_vectors;
     char unused_tail;
 };

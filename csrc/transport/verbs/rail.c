@@ -405,6 +405,8 @@ static enum posting rail_post(struct pipe *pipe, struct pieces *pieces)
         }
         uint32_t count = build_chain(rail, pieces, requests, entries,
                                      MIN(free_requests(rail) - STREAM_RESERVE, CHAIN));
+        if (!count)
+            __builtin_unreachable(); /* there is room, and a piece */
         rail->cursor.started = rail->cursor.span < pieces->local.count;
         rail->slices_posted += !rail->cursor.started;
         if (ring_doorbell(rail, &requests[count - 1], count, true))

@@ -7,7 +7,8 @@
 
 #include <stdatomic.h>
 
-_Static_assert(MAX_USED_NICS <= MAX_ENDS && MAX_USED_NICS <= MAX_LISTENERS, "one of each a NIC");
+_Static_assert(MAX_USED_NICS <= MAX_ENDS, "each NIC is an end");
+_Static_assert(MAX_USED_NICS <= MAX_LISTENERS, "each NIC has events");
 
 #define MAX_CANDIDATES 8 /* GIDs of one NIC that are offered and tried */
 

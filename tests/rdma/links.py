@@ -1,0 +1,71 @@
+"""Two network namespaces, joined by rate-limited links, with an engine in each."""
+
+import contextlib
+import os
+import subprocess
+
+from harness import ISOLATED, Node
+
+
+class Links(contextlib.ExitStack):
+    """Link i has the interface `link<i>` at both ends. The handshake takes link 0."""
+
+    def __init__(self, megabits):
+        super().__init__()
+        self.megabits = megabits
+        self._holders = []
+        for end in 0, 1:
+            prefix = [*self._enter(0), "unshare", "-n"] if end else ISOLATED
+            command = [*prefix, "sh", "-c", "echo; exec cat"]
+            holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._holders.append(self.enter_context(holder))
+            assert holder.stdout.readline(), "network namespaces cannot be made here"
+        for link in range(len(megabits)):
+            name, other = f"link{link}", self._holders[1].pid
+            self._run(0, f"ip link add {name} type veth peer name {name} netns {other}")
+            for end in 0, 1:
+                self._run(end, f"ip address add 10.78.{link}.{end + 1}/24 dev {name}")
+            self.heal(link)
+
+    def _enter(self, end):
+        user = ["-U", "--preserve-credentials"] if os.geteuid() else []
+        return ["nsenter", "-t", str(self._holders[end].pid), "-n", *user]
+
+    def _run(self, end, command):
+        environment = {"PATH": os.environ["PATH"] + ":/usr/sbin"}
+        subprocess.run([*self._enter(end), *command.split()], check=True, env=environment)
+
+    def heal(self, link):
+        shape = f"tbf rate {self.megabits[link]}mbit burst 256k latency 20ms"
+        for end in 0, 1:
+            self._run(end, f"tc qdisc replace dev link{link} root {shape}")
+            self._run(end, f"ip link set link{link} up")
+
+    def cut(self, link):
+        """Lose every packet, with the carrier still on."""
+        for end in 0, 1:
+            self._run(end, f"tc qdisc replace dev link{link} root pfifo limit 0")
+
+    def down(self, link):
+        self._run(1, f"ip link set link{link} down")
+
+    def node(self, end, **settings):
+        interfaces = ",".join(f"link{link}" for link in range(len(self.megabits)))
+        settings |= {"transports": "tcp", "interfaces": interfaces, "secret": "links"}
+        return self.enter_context(
+            Node(prefix=self._enter(end), listen=f"10.78.0.{end + 1}", **settings)
+        )
+
+    def pair(self, nbytes):
+        """A sender whose `here.write()` starts to write its "data" to the receiver's "pool"."""
+
+        def prepare(here):
+            remote = here.peer.region("pool")
+            here.write = lambda: here.peer.write(here.regions["data"], remote)
+
+        sender, receiver = self.node(0), self.node(1)
+        sender.register("data", nbytes, seed=1)
+        receiver.register("pool", nbytes, fill=1)
+        sender.connect(receiver.address)
+        sender.call(prepare)
+        return sender, receiver
