@@ -46,12 +46,19 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def _export(source: Any) -> Any:
+    try:
+        return source.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:  # a producer from before DLPack 1.0
+        return source.__dlpack__()
+
+
 def describe_dlpack(source: Any) -> Memory:
     """The capsule stays unconsumed, so dropping it gives the memory back to its producer."""
     try:
-        capsule = source.__dlpack__(max_version=(1, 0), copy=False)
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = source.__dlpack__()
+        capsule = _export(source)
+    except BufferError as refusal:
+        raise InvalidError(f"the {type(source).__name__} refuses DLPack: {refusal}") from None
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":

@@ -141,6 +141,7 @@ def test_what_cannot_be_registered_is_explained(engine, torch):
         (np.broadcast_to(square[0], (4, 4)), "not contiguous"),
         (memoryview(bytearray(8))[::2], "not contiguous"),
         (OnlyDLPack(square.T), "not contiguous"),
+        (OnlyDLPack(square.astype("M8[s]")), "refuses DLPack"),
         (torch.zeros(4, 4).t(), "not contiguous"),
         (torch.zeros(4).expand(4, 4), "not contiguous"),
         (torch.zeros(4, dtype=torch.complex64).conj(), "conjugate"),
