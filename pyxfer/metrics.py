@@ -67,6 +67,8 @@ def _add_peer(series: "_Series", engine: _Labels, peer: _Entry) -> None:
         series.counters("peer", labels, peer)
         series.latency("peer", labels, peer)
     for rail in peer["rails"]:
+        if rail["state"] not in ("up", "failed"):
+            continue
         path = {**labels, "transport": rail["transport"], "nic": rail["local"]}
         for state in ("up", "failed"):
             series.gauge(

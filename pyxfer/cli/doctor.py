@@ -1,6 +1,6 @@
 """Check this host, or the paths between two, and give a remedy for each problem.
 
-It reads the same PYXFER_* variables as an engine, and exits with 1 if something is broken.
+It reads the PYXFER_* and MC_* variables, and exits with 1 if something is broken.
 Between two hosts, run `pyxfer doctor --listen` on one and `pyxfer doctor --peer HOST` on the other.
 """
 
@@ -22,6 +22,7 @@ import pyxfer
 from pyxfer import _native
 from pyxfer.cli import _findings, _gpu, _session, _show, _workloads
 from pyxfer.cli._findings import Finding, Findings
+from pyxfer.compat import _config
 
 Entry = dict[str, Any]
 
@@ -45,13 +46,14 @@ def main(args: argparse.Namespace) -> int:
         )
     if args.sysfs and not (args.sysfs / "class").is_dir():
         raise ValueError(f"{args.sysfs} is no copy of /sys: it has no folder `class`")
+    settings = _config.settings("", None)  # what MC_* variables would set under `pyxfer run`
     if args.listen:
-        result = _session.listen("doctor", args.listen, "host", _TRIAL, probe_all=True)
+        result = _session.listen("doctor", args.listen, "host", _TRIAL, probe_all=True, **settings)
     elif args.peer:
-        result = _check_peer(args.peer)
+        result = _check_peer(args.peer, settings)
     else:
         result = {"version": pyxfer.__version__}
-        _conclude(result, _check_host(result, args.sysfs))
+        _conclude(result, _check_host(result, args.sysfs, settings))
     if args.json:
         print(json.dumps(result, indent=2))
     else:
@@ -67,21 +69,24 @@ def _conclude(result: Entry, findings: Findings) -> None:
     result["ok"] = all(finding["level"] != "broken" for finding in result["findings"])
 
 
-def _check_host(facts: Entry, saved: Path | None) -> Findings:
+def _check_host(facts: Entry, saved: Path | None, settings: Entry) -> Findings:
     """The facts that the findings rest on are added to `facts`."""
+    if settings:
+        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
+        yield Finding("settings", "note", f"Under `pyxfer run`, MC_* variables set {listed}.")
     gpu_count, no_gpu = 0, None
     try:
         gpu_count = 0 if saved else _gpu.count()
     except _gpu.GpuError as error:
         no_gpu = error
     try:
-        survey = _native.survey(sysfs=saved)
+        survey = _native.survey(sysfs=saved, **settings)
     except pyxfer.InvalidError as error:
         yield Finding("settings", "broken", f"{error}.", "Correct that setting, or unset it.")
         return
     rdma = facts["rdma"] = survey["rdma"]
     cuda = facts["cuda"] = None if saved else survey["cuda"]
-    live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count))
+    live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count, settings))
     yield from _findings.of_topology(rdma)
     if no_gpu:
         remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
@@ -92,11 +97,11 @@ def _check_host(facts: Entry, saved: Path | None) -> Findings:
     yield from live
 
 
-def _check_engine(facts: Entry, gpu_count: int) -> Findings:
+def _check_engine(facts: Entry, gpu_count: int, settings: Entry) -> Findings:
     rdma = facts["rdma"]
     yield from _findings.of_memlock(rdma)
     try:
-        engine = _session.open_engine(f"pyxfer-doctor-{os.getpid()}", advertise="127.0.0.1")
+        engine = _session.open_engine("pyxfer-doctor", advertise="127.0.0.1", **settings)
     except pyxfer.Error as error:
         remedy = "Mend that, or correct the PYXFER_* variables."
         yield Finding("transports", "broken", f"No engine can start: {error}.", remedy)
@@ -144,9 +149,9 @@ def _allocate(memory: str) -> Any:
     return _gpu.Buffer(int(memory[5:]), _TRIAL)
 
 
-def _check_peer(address: str) -> Entry:
+def _check_peer(address: str, settings: Entry) -> Entry:
     result: Entry = {"version": pyxfer.__version__, "peer": address, "pairs": []}
-    client = _session.Client("doctor", address, "host", _TRIAL, probe_all=True)
+    client = _session.Client("doctor", address, "host", _TRIAL, probe_all=True, **settings)
     with client.engine:
         _conclude(result, _check_paths(client, result))
         client.finish(result)

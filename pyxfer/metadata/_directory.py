@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import weakref
 from collections.abc import Iterable
@@ -32,6 +33,11 @@ def join(engine: pyxfer.Engine, metadata: str | Store | None) -> Directory:
         backend = location.open()
     except (ValueError, OSError) as error:
         raise pyxfer.InvalidError(f"{source} is no usable connection string: {error}") from None
+    if _is_loopback(engine.address) and not any(_is_loopback(h) for h, _ in location.endpoints):
+        logging.getLogger("pyxfer").warning(
+            "publishing %s in %s, but other hosts cannot reach that address: set `listen`",
+            *(engine.address, location),
+        )
     return _membership.Membership(engine, backend, str(location), backend.close)
 
 
@@ -64,6 +70,10 @@ class Directory:
 
     def close(self) -> None:
         """Give the name up."""
+
+
+def _is_loopback(host: str) -> bool:
+    return host.startswith(("127.", "[::1]")) or host in ("::1", "localhost")
 
 
 def is_address(text: str) -> bool:

@@ -52,7 +52,7 @@ class Location:
 
     def key(self, name: str) -> str:
         # Mooncake's HTTP server creates a key atomically only if it contains "rpc_meta".
-        return f"{self.root}rpc_meta/{quote(name, safe='')}"
+        return f"{self.root}rpc_meta/{quote(name, safe='', errors='replace')}"
 
     def name(self, key: bytes) -> str:
         return unquote(key[len(self.key("")) :])

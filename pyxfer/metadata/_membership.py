@@ -15,6 +15,7 @@ from concurrent import futures
 from typing import TypeVar
 
 import pyxfer
+from pyxfer import _native
 from pyxfer.metadata import Store
 from pyxfer.metadata._directory import Directory, is_address
 from pyxfer.metadata._keeper import Keeper
@@ -124,7 +125,7 @@ class Membership(Directory):
         name = target.strip()
         deadline = self._deadline(timeout)
         if name in self._addresses or is_address(name):
-            brief = self._deadline(self._patience(timeout, 4 * _PATIENCE))
+            brief = time.monotonic() + self._patience(timeout, 4 * _PATIENCE)
             with contextlib.suppress(pyxfer.TimedOutError):
                 self._ask(functools.partial(self._look_up, name), brief)
         else:
@@ -153,17 +154,17 @@ class Membership(Directory):
             wanted = {name.strip() for name in ([peers] if isinstance(peers, str) else peers)}
             count = len(wanted)
         found: set[str] = set()
-        listed: set[str] = set()
+        listed = wanted or set()
         outage = ""
         for _ in self._attempts(deadline):
             try:
-                listed = wanted or set(self._ask(self._store.names, deadline)) - {self._own.name}
-                # A record outlives a killed engine, so only an answer counts.
-                lookups = (functools.partial(self._look_up, name) for name in listed - found)
-                records = [record for job in lookups if (record := self._ask(job, deadline))]
+                if wanted is None:
+                    listed = set(self._ask(self._store.names, deadline)) - {self._own.name}
+                records = list(self._records(listed - found, deadline))
             except pyxfer.TimedOutError as error:
                 outage = f"; {error}" if self._ailing() or not listed else ""
                 break
+            # A record outlives a killed engine, so only an answer counts.
             found |= self._answering(records, min(_ANSWER_TIMEOUT, deadline - time.monotonic()))
             if len(found) >= count:
                 return sorted(found)
@@ -173,6 +174,13 @@ class Membership(Directory):
             + (missing and f"; not listed, or silent: {missing}")
             + outage
         )
+
+    def _records(self, names: set[str], deadline: float) -> Iterator[Record]:
+        """One unreadable record must not keep a whole cluster waiting."""
+        for name in names:
+            with contextlib.suppress(pyxfer.InvalidError):
+                if record := self._ask(functools.partial(self._look_up, name), deadline):
+                    yield record
 
     def _refresh(self, name: str, peer: pyxfer.Peer, timeout: float | None) -> float | None:
         """Before a transfer reconnects, see whether its peer has moved. Return the time left."""
@@ -216,17 +224,17 @@ class Membership(Directory):
             for name, probe in probes.items():
                 try:
                     probe.wait()
-                except (pyxfer.RefusedError, pyxfer.TimedOutError, pyxfer.PeerLostError):
-                    continue
                 except (pyxfer.UnauthenticatedError, pyxfer.NoPathError):
                     pass  # no friend of ours, but alive
+                except (pyxfer.RefusedError, pyxfer.TimedOutError, pyxfer.PeerLostError):
+                    continue
                 names.add(name)
         return names
 
     # Waiting for the store.
 
     def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + min(self._timeout if timeout is None else timeout, 1e9)
+        return time.monotonic() + min(_native.deadline(timeout) or self._timeout, 1e9)
 
     def _ailing(self) -> bool:
         return bool(_is_outage(self._trouble)) or self._keeper.busy_for() > _PATIENCE

@@ -62,7 +62,7 @@ def test_two_nics_with_one_gid(doctor, tmp_path, monkeypatch):
     assert "takes index 11 on mlx5_0 and index 11 on mlx5_1" in cause
     assert "an address of its own" in remedy
 
-    monkeypatch.setenv("PYXFER_GIDS", "9")
+    monkeypatch.setenv("MC_GID_INDEX", "9")
     cause, remedy = finding(doctor(host), "duplicate-gids", "warning")
     assert "mlx5_0 and mlx5_1 would use it" in cause and "Do not set one GID index" in remedy
 

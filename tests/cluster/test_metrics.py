@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 
 import prometheus_client
@@ -92,7 +94,7 @@ def test_a_device_name_with_quotes_arrives_intact(tmp_path, make_node):
     assert nic in [entry["name"] for entry in reading["nics"]]
 
 
-def test_ranks_share_one_port_and_hand_it_on(make_node):
+def test_ranks_share_one_port_and_hand_it_on(make_node, stack):
     port, other_port = stores.free_ports(2)
 
     def engines():
@@ -100,6 +102,8 @@ def test_ranks_share_one_port_and_hand_it_on(make_node):
 
     first = make_node("rank-0", env={"PYXFER_PROMETHEUS": f" {port}"})
     eventually(lambda: engines() == ["rank-0"])
+    orphan = first.call(lambda here: os.fork() or (time.sleep(120), os._exit(0)))
+    stack.callback(os.kill, orphan, signal.SIGKILL)  # it must not keep its parent's port
     ranks = [make_node(f"rank-{i}", env={"PYXFER_PROMETHEUS": f"127.0.0.1:{port}"}) for i in (1, 2)]
     make_node("another server", env={"PYXFER_PROMETHEUS": str(other_port)})
     eventually(lambda: engines() == ["rank-0", "rank-1", "rank-2"])
@@ -171,10 +175,10 @@ def test_top_shows_live_traffic(make_engine, node, name, stack):
 
 
 def test_top_marks_idle_nics_and_failed_rails():
-    def report(time, sent):
+    def report(moment, sent):
         counters = {"bytes_received": 0, "errors": 0, "retries": 0}
         nics = [
-            {"transport": "rdma", "name": f"mlx5_{i}", "bytes_sent": time * rate, **counters}
+            {"transport": "rdma", "name": f"mlx5_{i}", "bytes_sent": moment * rate, **counters}
             for i, rate in enumerate(sent)
         ]
         rails = [
@@ -190,11 +194,11 @@ def test_top_marks_idle_nics_and_failed_rails():
         rails[2] |= {"state": "failed", "reason": "retries ran out"}
         peer = {"name": "decode", "state": "connected", "rails": rails}
         rdma = {"name": "rdma", "nics": [{"name": f"mlx5_{i}", "used": i < 4} for i in range(5)]}
-        engine = {"name": "prefill", "address": "", "pid": 1, "time": time}
-        counters["bytes_sent"] = time * sum(sent)
+        engine = {"name": "prefill", "address": "", "pid": 1, "time": moment}
+        counters["bytes_sent"] = moment * sum(sent)
         return engine | {"counters": counters, "nics": nics, "peers": [peer], "transports": [rdma]}
 
-    engines = [top._compare(*(report(time, [3e9, 15e3, 0]) for time in (10, 12)))]
+    engines = [top._compare(*(report(moment, [3e9, 15e3, 0]) for moment in (10, 12)))]
     nics = top._host_nics(engines)
     assert [(nic["state"], nic["sent_per_second"]) for nic in nics] == [
         ("busy", 3e9),

@@ -81,6 +81,9 @@ def test_a_stranger_at_the_holders_address_is_not_the_holder(url, member):
         a.deliver(a.engine.connect(name), successor)
     with pytest.raises(pyxfer.ExistsError, match="upgrade"):
         member("e", url)
+    with pytest.raises(pyxfer.InvalidError, match="upgrade"):
+        a.engine.connect("e")
+    assert a.engine.wait_for_peers(3) == ["b", "c", "d"]
 
 
 def test_closing_dropping_and_exiting_all_give_the_name_up(url, member, make_node):
@@ -106,6 +109,9 @@ def test_waiting_for_peers(url, member):
         waits = [pool.submit(a.wait_for_peers, wanted) for wanted in (2, ["c", " b"], "c")]
         member("b", url), member("c", url)
     assert [wait.result() for wait in waits] == [["b", "c"], ["b", "c"], ["c"]]
+    assert a.wait_for_peers([]) == []
+    with pytest.raises(pyxfer.InvalidError, match="timeout"):
+        a.peers(float("nan"))
 
 
 def test_a_lease_ends_with_its_holder_and_no_sooner(server, url, member, make_node):
