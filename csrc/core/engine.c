@@ -5,6 +5,7 @@
 #include "core/listener.h"
 #include "core/notification.h"
 #include "core/registry.h"
+#include "core/timer.h"
 #include "core/transfer.h"
 #include "core/worker.h"
 
@@ -12,6 +13,7 @@
 #include <string.h>
 
 #define DEFAULT_MAX_WORKERS 8
+#define LINGER_TIME (200 * MILLISECOND)
 
 const char *slot_name(unsigned slot)
 {
@@ -127,6 +129,27 @@ pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **op
     return PYXFER_OK;
 }
 
+static bool is_any_unheard(const struct pyxfer_engine *engine)
+{
+    LIST_EACH (session, &engine->sessions, struct session, node)
+        if (session->carrier && channel_backlog(&session->channel))
+            return true;
+    return false;
+}
+
+/* A receiver may close as soon as its arrival is final, and the sender must still hear of it. */
+static void linger(struct pyxfer_engine *engine)
+{
+    LIST_EACH (session, &engine->sessions, struct session, node)
+        if (session->carrier && channel_backlog(&session->channel)) {
+            session->carrier->is_pinged = false;
+            timer_ping(session->carrier);
+        }
+    int64_t deadline = clock_now() + LINGER_TIME;
+    while (is_any_unheard(engine) && clock_now() < deadline)
+        engine_wait(engine, deadline);
+}
+
 static void end_all_work(struct pyxfer_engine *engine)
 {
     struct error why;
@@ -136,6 +159,7 @@ static void end_all_work(struct pyxfer_engine *engine)
     arrivals_end_all(engine, &why);
     LIST_EACH (peer, &engine->peers, struct pyxfer_peer, node)
         peer_end_transfers(peer, &why);
+    linger(engine);
     LIST_EACH (session, &engine->sessions, struct session, node)
         session_end(session, &why);
     LIST_EACH (rail, &engine->strangers, struct rail, node)

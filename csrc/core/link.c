@@ -138,6 +138,9 @@ void link_gain_rail(struct rail *rail)
 /* Dials the next way there is to reach the other end. Returns false if none is left. */
 static bool try_next_variant(struct session *session, struct link *link)
 {
+    /* The way that has worked is the likeliest to work again, so others are seldom tried. */
+    if (link->has_worked && link->failures % 8 != 7)
+        return false;
     link->variant = (link->variant + 1) % link->variants;
     return ++link->variants_tried < link->variants && dial(session, link);
 }
@@ -179,7 +182,8 @@ void link_lose_rail(struct rail *rail)
         return;
     if (link->is_wanted) {
         rail_count(rail, &(struct traffic){.errors = 1});
-        text_copy(link->reason, sizeof link->reason, rail->failure.message);
+        if (rail->is_up || !link->variants_tried) /* the likeliest way says the most */
+            text_copy(link->reason, sizeof link->reason, rail->failure.message);
     }
     if (!rail->fenced)
         session_send_number(session, MESSAGE_FENCE, rail->id);

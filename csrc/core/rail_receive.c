@@ -30,6 +30,8 @@ static pyxfer_status receive_control(struct rail *rail, struct bytes body)
                                                     : channel_read_heartbeat(channel, body, error);
     if (status)
         session_end(session, error);
+    if (rail->engine->closed)
+        engine_announce(rail->engine); /* it lingers for this */
     if (rail->header.flags & FRAME_WANTS_ANSWER ||
         channel->received - channel->reported > UNREPORTED_BYTES)
         timer_send_heartbeat(rail);

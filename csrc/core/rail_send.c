@@ -1,4 +1,4 @@
-/* What a rail sends next: heartbeats and messages first, then slices. */
+/* What a rail sends next: messages and heartbeats first, then slices. */
 #include "core/schedule.h"
 
 /* One step sends about this much, so that a worker's other rails get their turn. */
@@ -11,10 +11,6 @@ static pyxfer_status take_work(struct rail *rail)
     struct slice *slice = NULL;
     engine_lock(rail->engine);
     bool more = false;
-    if (rail->owes_heartbeat)
-        channel_write_heartbeat(&session->channel, rail->wants_answer ? FRAME_WANTS_ANSWER : 0,
-                                &rail->out);
-    rail->owes_heartbeat = rail->wants_answer = false;
     if (session->channel.log.failed) {
         struct error why;
         error_set(&why, PYXFER_NO_MEMORY, "out of memory for messages");
@@ -24,6 +20,10 @@ static pyxfer_status take_work(struct rail *rail)
         more = channel_drain(&session->channel, &rail->out);
         rail->worked |= rail->out.length > before;
     }
+    if (rail->owes_heartbeat)
+        channel_write_heartbeat(&session->channel, rail->wants_answer ? FRAME_WANTS_ANSWER : 0,
+                                &rail->out);
+    rail->owes_heartbeat = rail->wants_answer = false;
     if (!rail->posting && !rail->dead && (slice = LIST_FRONT(&rail->queued, struct slice, node))) {
         list_move(&rail->streamed, &slice->node);
         more |= !list_empty(&rail->queued);
