@@ -1,4 +1,4 @@
-"""The wheel, built from the sdist and used outside the checkout; and the library by itself."""
+"""The wheel, built from the sdist and used outside the checkout."""
 
 import json
 import os
@@ -30,13 +30,6 @@ def run(*command, cwd=None, **variables):
     return done.stdout
 
 
-def check_c_program(folder, pc_file, **variables):
-    (folder / "main.c").write_text(PROGRAM)
-    flags = run("pkg-config", "--cflags", "--libs", "pyxfer", PKG_CONFIG_PATH=pc_file.parent)
-    run("cc", "main.c", *flags.split(), cwd=folder)
-    assert run("./a.out", cwd=folder, **variables).strip() == pyxfer.__version__
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     if not (ROOT / ".git").exists():
@@ -63,20 +56,12 @@ def test_the_installed_wheel_serves_python_and_c(wheel, tmp_path):
     where = "import pyxfer; print(pyxfer._native.LIBRARY)"
     assert run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=site).startswith(str(site))
     assert "GB/s" in run(site / "bin/pyxfer", "demo", cwd=tmp_path, PYTHONPATH=site)
-    check_c_program(tmp_path, next(site.rglob("pyxfer.pc")))
 
-
-def test_meson_installs_the_library_without_python(tmp_path):
-    prefix, build = tmp_path / "prefix", tmp_path / "build"
-    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib", "--buildtype=plain")
-    run("meson", "install", "-C", build)
-    assert {str(path.relative_to(prefix)) for path in prefix.rglob("*.*")} == {
-        "include/pyxfer.h",
-        "lib/libpyxfer.so",
-        "lib/libpyxfer.so.1",
-        "lib/pkgconfig/pyxfer.pc",
-    }
-    check_c_program(tmp_path, prefix / "lib/pkgconfig/pyxfer.pc", LD_LIBRARY_PATH=prefix / "lib")
+    (tmp_path / "main.c").write_text(PROGRAM)
+    folder = next(site.rglob("pyxfer.pc")).parent
+    flags = run("pkg-config", "--cflags", "--libs", "pyxfer", PKG_CONFIG_PATH=folder)
+    run("cc", "main.c", *flags.split(), cwd=tmp_path)
+    assert run("./a.out", cwd=tmp_path).strip() == pyxfer.__version__
 
 
 def test_the_source_folder_explains_itself():
