@@ -1,0 +1,183 @@
+/* What people type (settings, addresses, device lists, GIDs, the priority matrix), and what a
+ * peer's transports say (offers, a region's keys, introductions). The first byte chooses the
+ * parser.
+ *
+ * run.py gives it the stand-ins for libibverbs and the CUDA driver, so that every transport opens.
+ * Nothing here dials, resolves a name or opens a path from the input.
+ */
+#include "check.h"
+#include "input.h"
+
+#include "base/address.h"
+#include "topology/topology.h"
+#include "transport/transport.h"
+
+#include <dlfcn.h>
+
+static struct transport *transports[MAX_TRANSPORTS];
+static struct memory memory;
+static struct topology host;
+
+int LLVMFuzzerInitialize(void)
+{
+    CHECK(getenv("VERBS_DOUBLE_SYSFS") && getenv("CUDA_DOUBLE_PCI"));
+    int (*start_cuda)(unsigned) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuInit");
+    CHECK(start_cuda && !start_cuda(0));
+    static struct settings settings;
+    static struct log log;
+    static char bytes[4096];
+    struct error error;
+    CHECK(!settings_load(&settings, (const char *[]){"interfaces", "lo", NULL}, &error));
+    CHECK(!topology_read(&host, &settings, &error));
+    log_init(&log, LOG_ERROR, true);
+    memory = (struct memory){bytes, sizeof bytes, READ_WRITE, HOST_PLACE, {0}};
+    struct transport_context context = {&settings, &log, devices_open(&settings, &log), 0, 4};
+    for (; context.slot < MAX_TRANSPORTS; context.slot++) {
+        const struct transport_ops *ops = transport_table[context.slot];
+        CHECK(!ops->open(&context, &transports[context.slot], &error));
+        CHECK(!ops->attach || !ops->attach(transports[context.slot], &memory, &error));
+    }
+    return 0;
+}
+
+/* Whatever the text, a report holds no control character that could end a string or a line. */
+static void check_json(struct json *json)
+{
+    char *text = json_finish(json);
+    for (const char *at = text; *at; at++)
+        CHECK((unsigned char)*at >= ' ');
+    free(text);
+}
+
+static void parse_setting(const char *name, const char *value)
+{
+    struct settings settings;
+    struct json json = {0};
+    if (!settings_load(&settings, (const char *[]){name, value, NULL}, &(struct error){0}))
+        settings_report(&settings, &json);
+    json_text(&json, name, value);
+    check_json(&json);
+    settings_free(&settings);
+}
+
+static void parse_address(const char *text, bool needs_port)
+{
+    struct endpoint first, second;
+    struct error error;
+    char formatted[MAX_ADDRESS_TEXT];
+    if (endpoint_parse(text, needs_port, &first, &error))
+        return;
+    endpoint_format(&first, formatted);
+    CHECK(!endpoint_parse(formatted, needs_port, &second, &error));
+    CHECK(!strcmp(first.host, second.host) && first.port == second.port);
+    address_of_numeric(&first, &(struct sockaddr_storage){0});
+}
+
+static void parse_choice(pyxfer_status (*parse)(struct topology *, const char *, struct error *),
+                         const char *text)
+{
+    struct topology topology = host;
+    size_t size = host.nic_count * sizeof *host.nics;
+    topology.nics = memcpy(malloc(size), host.nics, size);
+    if (!parse(&topology, text, &(struct error){0})) {
+        struct json json = {0};
+        topology_report(&topology, &json);
+        check_json(&json);
+    }
+    free(topology.nics);
+    free(topology.preferences);
+}
+
+/* Changes a genuine blob in a few places, and perhaps its end. The result is exactly its size, so
+ * that reading one byte too many shows. */
+static struct bytes distort(struct writer *blob, struct reader *in)
+{
+    for (unsigned count = choose(in, 8); count && blob->length; count--) {
+        size_t at = choose(in, 1024) % blob->length;
+        blob->data[at] = get_u8(in);
+    }
+    if (choose(in, 2)) {
+        blob->length = choose(in, 1024) % (blob->length + 1);
+        struct bytes tail = choose_bytes(in, 1024);
+        put_raw(blob, tail.data, tail.length);
+    }
+    blob->data = realloc(blob->data, blob->capacity = MAX(blob->length, 1));
+    return writer_bytes(blob);
+}
+
+static void weigh_paths(struct transport *transport, const struct plan *plan, struct reader *in)
+{
+    struct writer keys = {0};
+    if (transport->ops->publish)
+        transport->ops->publish(transport, &memory, &keys);
+    struct remote_memory remote = {.length = memory.length, .place = HOST_PLACE};
+    if (choose(in, 2)) {
+        remote.length = get_u64(in) | 1;
+        get_raw(in, &remote.place, offsetof(struct place, pci));
+    }
+    remote.keys[transport->context.slot] = distort(&keys, in);
+    CHECK(plan->count <= MAX_PATHS);
+    for (size_t i = 0; i < plan->count; i++) {
+        const struct path *path = &plan->paths[i];
+        CHECK(path->local_end < MAX_ENDS && path->remote_end < MAX_ENDS && path->variants);
+        CHECK(transport->ops->cost(transport, plan, i, &memory, &remote) <= COST_IMPOSSIBLE);
+    }
+    writer_free(&keys);
+}
+
+static void introduce(struct transport *transport, const struct plan *plan, struct reader *in)
+{
+    struct pipe *dialled = NULL, *answered = NULL;
+    struct writer blob = {0};
+    struct error error;
+    if (transport->ops->dial(transport, plan, 0, choose(in, 8), &dialled, &error))
+        return;
+    if (dialled->ops->introduce(dialled, &blob) == 1) {
+        struct bytes bytes = distort(&blob, in);
+        if (choose(in, 2))
+            dialled->ops->meet(dialled, bytes);
+        else if (!transport->ops->answer(transport, bytes, &answered, &error))
+            answered->ops->close(answered);
+    }
+    dialled->ops->close(dialled);
+    writer_free(&blob);
+}
+
+static void parse_offer(struct transport *transport, struct reader *in)
+{
+    struct writer offer = {0};
+    transport->ops->offer(transport, &offer);
+    struct sockaddr_storage dialled = {.ss_family = AF_INET};
+    struct plan *plan = NULL;
+    if (!transport->ops->plan(transport, distort(&offer, in), &dialled, &plan,
+                              &(struct error){0})) {
+        weigh_paths(transport, plan, in);
+        /* Only the stand-in's NICs answer introductions, and they reach no network. */
+        if (transport->ops->answer && choose(in, 8) == 1)
+            introduce(transport, plan, in);
+        transport->ops->forget(plan);
+    }
+    writer_free(&offer);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static const char *const settings[] = {"timeout", "workers", "probe_all", "log_level", "name"};
+    struct reader in = reader_of((struct bytes){data, size});
+    unsigned parser = choose(&in, 16);
+    char *text = in.failed ? strdup("") : strndup((const char *)in.rest.data, in.rest.length);
+    if (parser < MAX_TRANSPORTS)
+        parse_offer(transports[parser], &in);
+    else if (parser < 6)
+        parse_address(text, parser % 2);
+    else if (parser == 6)
+        parse_choice(topology_parse_devices, text);
+    else if (parser == 7)
+        parse_choice(topology_parse_gids, text);
+    else if (parser < 10)
+        parse_choice(topology_parse_matrix, text);
+    else
+        parse_setting(parser == 10 ? text : settings[parser - 11], text);
+    free(text);
+    return 0;
+}

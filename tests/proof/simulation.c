@@ -1,0 +1,186 @@
+#include "simulation.h"
+
+#include "check.h"
+
+#include "core/timer.h"
+#include "core/worker.h"
+
+#include <sys/eventfd.h>
+
+struct simulation simulation;
+
+static struct plug *plug_of(struct pipe *pipe)
+{
+    return CONTAINER_OF(pipe, struct plug, pipe);
+}
+
+static ssize_t hang_up(struct pipe *pipe)
+{
+    error_set(&pipe->error, PYXFER_PEER_LOST, "the other end is closed");
+    return -1;
+}
+
+static ssize_t plug_send(struct pipe *pipe, struct spans *spans)
+{
+    struct plug *other = plug_of(pipe)->other;
+    if (other->is_closed)
+        return hang_up(pipe);
+    size_t held = MIN(other->unread.length, simulation.capacity);
+    size_t bytes = MIN(spans->bytes, simulation.capacity - held);
+    host_gather(spans, writer_extend(&other->unread, bytes), bytes);
+    return (ssize_t)bytes;
+}
+
+static ssize_t plug_receive(struct pipe *pipe, struct spans *spans)
+{
+    struct plug *plug = plug_of(pipe);
+    struct writer *unread = &plug->unread;
+    if (plug->is_stuck)
+        return 0;
+    if (!unread->length)
+        return plug->is_closed || plug->other->is_closed ? hang_up(pipe) : 0;
+    size_t bytes = MIN(spans->bytes, unread->length);
+    host_scatter(spans, unread->data, bytes);
+    memmove(unread->data, unread->data + bytes, unread->length -= bytes);
+    return (ssize_t)bytes;
+}
+
+static int plug_flush(struct pipe *pipe)
+{
+    return pipe != NULL;
+}
+
+static void plug_close(struct pipe *pipe)
+{
+    plug_of(pipe)->is_closed = true;
+    plug_of(pipe)->rail = NULL;
+}
+
+/* No rail is ever parked, so none sleeps. */
+static const struct pipe_ops plug_ops = {
+    .send = plug_send, .receive = plug_receive, .flush = plug_flush, .close = plug_close};
+
+/* Whatever address the input has made up, it leads to the second engine. */
+pyxfer_status __wrap_socket_dial(const void *to, const void *from, struct pipe **pipe,
+                                 struct error *error)
+{
+    (void)to, (void)from;
+    pyxfer_engine *target = simulation.engines[1];
+    if (target->closed || simulation.plug_count == LENGTH(simulation.plugs))
+        return error_set(error, PYXFER_REFUSED, "nobody listens");
+    struct plug *ends = &simulation.plugs[simulation.plug_count];
+    simulation.plug_count += 2;
+    for (int i = 0; i < 2; i++)
+        ends[i] = (struct plug){.pipe = {.ops = &plug_ops, .fd = -1}, .other = &ends[!i]};
+    engine_lock(target);
+    rail_new(target, NULL, CONTROL_SLOT, &ends[1].pipe);
+    engine_unlock(target);
+    *pipe = &ends[0].pipe;
+    return PYXFER_OK;
+}
+
+pyxfer_status __wrap_socket_listen(struct sockaddr_storage *address, int *fd)
+{
+    address_set_port(address, 1);
+    *fd = eventfd(0, 0);
+    return PYXFER_OK;
+}
+
+pyxfer_status __wrap_thread_start(void)
+{
+    return PYXFER_OK;
+}
+
+int __wrap_pthread_join(void)
+{
+    return 0;
+}
+
+int __wrap_timerfd_settime(void)
+{
+    return 0;
+}
+
+int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
+{
+    (void)clock;
+    *time = clock_timespec(simulation.now);
+    return 0;
+}
+
+pyxfer_status __wrap_random_fill(void *data, size_t length)
+{
+    memset(data, ++simulation.last_random, length);
+    return PYXFER_OK;
+}
+
+/* Whoever waits does the workers' job. A wait that never ends is the fuzzer's timeout. */
+void __wrap_engine_wait(pyxfer_engine *engine)
+{
+    engine_unlock(engine);
+    if (!simulation_step(engine))
+        simulation_pass_time(50 * MILLISECOND);
+    engine_lock(engine);
+}
+
+bool simulation_step(pyxfer_engine *engine)
+{
+    bool any = false;
+    for (struct worker *worker = engine->workers; worker < engine->workers + engine->worker_count;
+         worker++) {
+        LIST_EACH (rail, &worker->inbox, struct rail, work_node)
+            list_move(&worker->active, &rail->work_node);
+        LIST_EACH (rail, &worker->active, struct rail, work_node) {
+            any |= rail_step(rail) | rail->dead;
+            if (rail->pipe)
+                plug_of(rail->pipe)->rail = rail;
+            if (rail->dead) {
+                list_remove(&rail->work_node);
+                rail_tear_down(rail);
+            }
+        }
+    }
+    return any;
+}
+
+void simulation_run(unsigned rounds)
+{
+    for (bool any = true; any && rounds--;) {
+        any = simulation_step(simulation.engines[0]);
+        any |= simulation_step(simulation.engines[1]);
+    }
+}
+
+void simulation_pass_time(int64_t duration)
+{
+    simulation.now += duration;
+    for (int i = 0; i < 2; i++) {
+        pyxfer_engine *engine = simulation.engines[i];
+        engine_lock(engine);
+        if (!engine->closed || !list_empty(&engine->sessions))
+            if (engine->timer_due <= simulation.now)
+                timer_run(engine);
+        engine_unlock(engine);
+    }
+}
+
+void simulation_open(size_t capacity, const char *workers)
+{
+    simulation = (struct simulation){.capacity = capacity, .now = SECOND};
+    for (int i = 0; i < 2; i++)
+        CHECK(!pyxfer_engine_open((const char *[]){"name", i ? "target" : "initiator", "transports",
+                                                   "tcp", "workers", workers, "log", "queue", NULL},
+                                  &simulation.engines[i]));
+}
+
+void simulation_close(void)
+{
+    for (int i = 0; i < 2; i++)
+        pyxfer_engine_close(simulation.engines[i]);
+    for (int i = 0; i < 2; i++)
+        pyxfer_engine_free(simulation.engines[i]);
+    for (size_t i = 0; i < simulation.plug_count; i++) {
+        CHECK(simulation.plugs[i].is_closed);
+        writer_free(&simulation.plugs[i].unread);
+    }
+}
