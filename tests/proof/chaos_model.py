@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness import KIB, MIB, pattern
+from harness import KIB, pattern
 
-REGIONS, SLOTS, SLOT, GUARD = 3, 3, 3 * MIB, 4 * KIB
+REGIONS, SLOTS, SLOT, GUARD = 3, 5, 1280 * KIB, 4 * KIB  # a slot outgrows a slice and a ring
 REGION = SLOTS * SLOT
 ARENA = REGIONS * (GUARD + REGION) + GUARD
 MOST_PIECES = 6000  # several slices' worth
@@ -92,7 +92,7 @@ class Shape:
     @classmethod
     def draw(cls, random, local, remote):
         numbers = np.random.default_rng(random.getrandbits(32))
-        length = random.choice([int(2 ** random.uniform(0, 21)), 1 << random.randrange(6, 22)])
+        length = random.choice([int(2 ** random.uniform(0, 20)), 1 << random.randrange(6, 21)])
         skews = tuple(random.choice([0, random.randrange(4 * KIB)]) for _ in "lr")
         strides = tuple(length + random.choice([0, 0, random.randrange(300)]) for _ in "lr")
         cells = min((SLOT - max(skews)) // max(strides), MOST_PIECES)

@@ -162,22 +162,41 @@ static void parse_offer(struct transport *transport, struct reader *in)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const char *const settings[] = {"timeout", "workers", "probe_all", "log_level", "name"};
+    static const char *const samples[][2] = {
+        {"listen", "[fe80::1%lo]:80"},
+        {"advertise", " 10.0.0.5:7000"},
+        {"devices", "^mlx5_1:1, mlx5_bond,mlx5_2"},
+        {"gids", "mlx5_0=3, mlx5_1=10.0.0.1, 1"},
+        {"nic_matrix",
+         "{\"cpu:0\": [[\"mlx5_0\", \"mlx5_1\"], []],\n\"cuda:1\": [[], [\"mlx5_2\"]]}"},
+        {"timeout", "1.5e-3"},
+        {"workers", "0x10"},
+        {"probe_all", "Yes"},
+        {"log_level", "debug"},
+        {"name", "pr\xc3\xa9-\xf0\x9f\x99\x82\"\\"},
+    };
     struct reader in = reader_of((struct bytes){data, size});
-    unsigned parser = choose(&in, 16);
-    char *text = in.failed ? strdup("") : strndup((const char *)in.rest.data, in.rest.length);
-    if (parser < MAX_TRANSPORTS)
+    unsigned parser = choose(&in, MAX_TRANSPORTS + LENGTH(samples));
+    if (parser < MAX_TRANSPORTS) {
         parse_offer(transports[parser], &in);
-    else if (parser < 6)
-        parse_address(text, parser % 2);
-    else if (parser == 6)
+        return 0;
+    }
+    parser -= MAX_TRANSPORTS;
+    struct writer sample = {0};
+    put_raw(&sample, samples[parser][1], strlen(samples[parser][1]));
+    struct bytes bytes = distort(&sample, &in);
+    char *text = strndup((const char *)bytes.data, bytes.length);
+    if (parser < 2)
+        parse_address(text, parser);
+    else if (parser == 2)
         parse_choice(topology_parse_devices, text);
-    else if (parser == 7)
+    else if (parser == 3)
         parse_choice(topology_parse_gids, text);
-    else if (parser < 10)
+    else if (parser == 4)
         parse_choice(topology_parse_matrix, text);
     else
-        parse_setting(parser == 10 ? text : settings[parser - 11], text);
+        parse_setting(choose(&in, 8) == 1 ? text : samples[parser][0], text);
     free(text);
+    writer_free(&sample);
     return 0;
 }

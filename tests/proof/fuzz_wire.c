@@ -14,7 +14,7 @@
 #include <sanitizer/asan_interface.h>
 
 #define TIMEOUT 4
-#define MOST_ACTIONS 96
+#define MOST_ACTIONS 48
 
 struct job {
     struct reversal shape;
@@ -24,9 +24,10 @@ struct job {
     pyxfer_transfer *transfer;
     uint64_t request; /* 0 for none */
     pyxfer_transfer *arrival;
+    bool is_inspected[2];
 };
 
-static struct job jobs[4];
+static struct job jobs[2];
 static pyxfer_peer *peer;
 static bool is_forged;
 static uint64_t last_request;
@@ -38,32 +39,37 @@ static size_t size_of(const struct job *job)
     return job->shape.count * job->shape.length;
 }
 
-static bool has_arrived(const struct job *job)
+static void inspect(struct job *job, int side)
 {
+    pyxfer_transfer *handle = side ? job->arrival : job->transfer;
+    pyxfer_status status = handle ? pyxfer_wait(handle, 0) : PYXFER_PENDING;
+    if (!job->transfer || job->is_inspected[side] || status == PYXFER_PENDING)
+        return;
+    job->is_inspected[side] = true;
     uint8_t *destination = job->memory[job->writes];
-    ASAN_UNPOISON_MEMORY_REGION(destination, size_of(job));
-    return reversal_has_arrived(&job->shape, pattern(0), destination);
+    if (!status && !is_forged) {
+        bool was_poisoned = __asan_address_is_poisoned(destination);
+        ASAN_UNPOISON_MEMORY_REGION(destination, size_of(job));
+        CHECK(reversal_has_arrived(&job->shape, pattern(0), destination));
+        if (was_poisoned)
+            ASAN_POISON_MEMORY_REGION(destination, size_of(job));
+    }
+    if (!side || !is_forged)
+        ASAN_POISON_MEMORY_REGION(job->memory[side], size_of(job));
 }
 
-static void inspect(struct job *job)
+static void inspect_all(void)
 {
-    pyxfer_transfer *handles[] = {job->transfer, job->arrival};
-    for (int side = 0; side < 2 && job->transfer; side++)
-        if (handles[side] && !pyxfer_wait(handles[side], 0) && !is_forged)
-            CHECK(has_arrived(job));
-    for (int side = 0; side < 2 && job->memory[0]; side++) {
-        /* A forged slice need not name the grant. */
-        bool is_final = handles[side] && pyxfer_wait(handles[side], 0) != PYXFER_PENDING &&
-                        !(side && is_forged);
-        if (is_final || !job->keys[side])
-            ASAN_POISON_MEMORY_REGION(job->memory[side], size_of(job));
-    }
+    for (size_t i = 0; i < 2 * LENGTH(jobs); i++)
+        inspect(&jobs[i / 2], i % 2);
 }
 
 static void unregister(struct job *job, int side)
 {
-    if (job->keys[side])
-        CHECK(!pyxfer_unregister(simulation.engines[side], job->keys[side]));
+    if (!job->keys[side])
+        return;
+    CHECK(!pyxfer_unregister(simulation.engines[side], job->keys[side]));
+    ASAN_POISON_MEMORY_REGION(job->memory[side], size_of(job));
     job->keys[side] = 0;
 }
 
@@ -77,7 +83,13 @@ static void drop(struct job *job)
         job->memory[side] = NULL;
     }
     job->transfer = job->arrival = NULL;
-    job->request = 0;
+    job->request = job->is_inspected[0] = job->is_inspected[1] = 0;
+}
+
+static void expect(struct job *job)
+{
+    if (job->request && !job->arrival)
+        CHECK(!pyxfer_expect(simulation.engines[1], job->request, 1, TIMEOUT, &job->arrival));
 }
 
 static void start(struct job *job, struct reader *in)
@@ -85,8 +97,9 @@ static void start(struct job *job, struct reader *in)
     drop(job);
     unsigned how = choose(in, 256);
     job->writes = how & 1;
-    job->shape.count = 1 + choose(in, how & 2 ? 3000 : 8);
-    job->shape.length = 1 + choose(in, how & 2 ? 4 : how & 4 ? 65536 : 64);
+    bool is_many = (how & 6) == 6; /* enough pieces for a second slice */
+    job->shape.count = 1 + choose(in, is_many ? 2100 : 8);
+    job->shape.length = 1 + choose(in, is_many ? 4 : how & 4 ? 65536 : 64);
     for (int side = 0; side < 2; side++) {
         job->memory[side] = calloc(1, size_of(job));
         if (side != job->writes)
@@ -105,6 +118,8 @@ static void start(struct job *job, struct reader *in)
     };
     CHECK(!reversal_submit(&job->shape, how & 64, peer, job->writes, job->keys[0], job->keys[1],
                            &options, &job->transfer));
+    if (how & 128)
+        expect(job);
 }
 
 /* The last part of a request, after one that promised more. */
@@ -149,6 +164,10 @@ static void put_members(struct writer *out, struct reader *in)
 
 static void forge(struct plug *plug, struct reader *in)
 {
+    /* A forged slice need not name a grant, so only unregistering fences it. */
+    for (struct job *job = jobs; !is_forged && job < jobs + LENGTH(jobs); job++)
+        if (job->keys[1])
+            ASAN_UNPOISON_MEMORY_REGION(job->memory[1], size_of(job));
     is_forged = true;
     struct writer *unread = &plug->unread;
     struct rail *sender = plug->other->rail;
@@ -203,16 +222,16 @@ static void report(pyxfer_engine *engine)
 static void act(struct reader *in)
 {
     unsigned code = choose(in, 256), action = code % 16, side = code >> 4 & 1;
-    struct job *job = &jobs[code >> 5 & 3];
+    struct job *job = &jobs[code >> 5 & 1];
     pyxfer_engine *engine = simulation.engines[side];
     if (action == 0)
         simulation_step(engine);
     else if (action == 1)
         simulation_run(32);
-    else if (action == 2)
+    else if (action == 2 || !job->transfer)
         start(job, in);
-    else if (action == 3 && job->request && !job->arrival)
-        CHECK(!pyxfer_expect(simulation.engines[1], job->request, 1, TIMEOUT, &job->arrival));
+    else if (action == 3)
+        expect(job);
     else if (action == 4 && job->request)
         conclude(job);
     else if (action == 5 && side)
@@ -232,8 +251,9 @@ static void act(struct reader *in)
         report(engine);
     else if (action >= 10)
         meddle(action - 10, in);
-    for (job = jobs; job < jobs + LENGTH(jobs); job++)
-        inspect(job);
+    inspect_all();
+    simulation_run(code >> 6);
+    inspect_all();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -253,10 +273,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         act(&in);
     simulation_run(32);
     simulation_pass_time(TIMEOUT * SECOND);
+    inspect_all();
     for (struct job *job = jobs; job < jobs + LENGTH(jobs); job++) {
         CHECK(pyxfer_wait(job->transfer, 0) != PYXFER_PENDING);
         CHECK(pyxfer_wait(job->arrival, 0) != PYXFER_PENDING);
-        inspect(job);
         drop(job);
     }
     conclude(NULL);

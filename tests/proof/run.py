@@ -1,4 +1,4 @@
-"""Builds the library with sanitizers and runs the checks of docs/testing.md, two or more at once."""
+"""Builds the library with sanitizers, and runs the checks of docs/testing.md side by side."""
 
 import argparse
 import os
@@ -20,6 +20,10 @@ from rdma.sysfs_trees import host_with_a_nic_per_gpu
 BUILD = ROOT / "build/proof"
 FUZZERS = sorted(path.stem for path in Path(__file__).parent.glob("fuzz_*.c"))
 CORES = len(os.sched_getaffinity(0))
+RUNTIMES = {
+    "address": ("clang", f"libclang_rt.asan-{os.uname().machine}.so"),
+    "thread": ("gcc", "libtsan.so"),
+}
 SOME_TESTS = ["test_transfers", "test_fences", "test_waiting", "test_strangers", "test_connecting"]
 
 # These sanitizers are older than kernels that randomize 32 bits of an address.
@@ -30,11 +34,12 @@ if subprocess.run([*FIXED_LAYOUT, "true"], capture_output=True).returncode:
 
 def preloading(sanitizer):
     """Variables that make Python, and its children, use a sanitized library."""
-    name = f"libclang_rt.{sanitizer[0]}san-{os.uname().machine}.so"
-    runtime = subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip()
+    compiler, name = RUNTIMES[sanitizer]
+    runtime = subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+    library = BUILD / sanitizer / "libpyxfer.so.1"
     return {
-        "LD_PRELOAD": runtime,
-        "_PYXFER_LIBRARY": str(BUILD / sanitizer / "libpyxfer.so.1"),
+        "LD_PRELOAD": f"{runtime} {library}",  # the library starts TSan, which a shell needs
+        "_PYXFER_LIBRARY": library,
         # Python never frees some memory. The C programs look for leaks.
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "TSAN_OPTIONS": "halt_on_error=1:die_after_fork=0:allocator_may_return_null=1",
@@ -61,7 +66,7 @@ def list_checks(full, scratch):
     for fuzzer in FUZZERS:
         corpus = BUILD / "corpus" / fuzzer
         corpus.mkdir(parents=True, exist_ok=True)
-        options = f"-max_total_time={600 if full else 6} -max_len=1024 -timeout=60 -len_control=20"
+        options = f"-max_total_time={600 if full else 6} -max_len=512 -timeout=60 -len_control=0"
         findings = f"-artifact_prefix={BUILD}/{fuzzer}-"
         yield fuzzer, [BUILD / "address" / fuzzer, *options.split(), findings, corpus], doubles
 
