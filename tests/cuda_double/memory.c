@@ -51,7 +51,16 @@ static struct block *find_exactly(CUdeviceptr address, enum kind kind)
     return block;
 }
 
-/* Addresses are never used twice, and have unmapped gaps between them. */
+static bool is_free(CUdeviceptr address, size_t size)
+{
+    const struct block *block = blocks;
+    while (block &&
+           (block->address >= address + size || block->address + block->backing.size <= address))
+        block = block->next;
+    return !block;
+}
+
+/* Allocations have unmapped gaps between them, and an address is used again only long after. */
 static CUdeviceptr reserve(size_t size)
 {
     static char *arena;
@@ -59,11 +68,16 @@ static CUdeviceptr reserve(size_t size)
     if (!arena)
         arena =
             mmap(NULL, 2 * ARENA, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (arena == MAP_FAILED || size > ARENA || used + size + 3 * CHUNK > ARENA)
+    if (arena == MAP_FAILED || size > ARENA / 4)
         return 0;
-    CUdeviceptr address = roundup((uintptr_t)arena, CHUNK) + used;
-    used += roundup(size, CHUNK) + CHUNK;
-    return address;
+    size_t room = roundup(size, CHUNK) + CHUNK;
+    for (size_t tried = 0; tried < ARENA; tried += room) {
+        used = used + room + CHUNK > ARENA ? room : used + room;
+        CUdeviceptr address = roundup((uintptr_t)arena, CHUNK) + used - room;
+        if (is_free(address, room))
+            return address;
+    }
+    return 0;
 }
 
 static bool is_mapped(enum kind kind)
@@ -283,7 +297,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsi
     REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     struct backing backing;
     memcpy(&backing, &handle, sizeof backing);
-    if (backing.owner == getpid())
+    if (backing.owner == getpid() && !lacks("isolation"))
         return INVALID_CONTEXT;
     if (!can_access(current(), backing))
         return PEER_ACCESS_UNSUPPORTED;

@@ -1,83 +1,80 @@
-/* Drives CUDA IPC pipes directly, on the driver double, to send what no engine would.
- * Prints what the receiving end made of the case that the argument names. */
-#include "memory/cuda/driver.h"
-#include "transport/transport.h"
+/* Sends a CUDA IPC pipe what no engine would, and prints what the receiving end made of it.
+ * The arguments are the name of a case, or recorded samples in hexadecimal. */
+#include "pipe_pair.h"
 
-#include <assert.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#define REGION_BYTES (4 * KIB)
-
-CUresult cuInit(unsigned), cuDevicePrimaryCtxRetain(CUcontext *, CUdevice),
-    cuCtxSetCurrent(CUcontext), cuMemAlloc_v2(CUdeviceptr *, size_t);
-long double_count(const char *name);
-
-static const struct transport_ops *const ops = &cuda_ipc_transport;
-static struct transport *transport;
-static struct error error;
-
-/* A region at the start of a larger allocation. */
-static struct memory make_region(void)
+static void try_case(const char *name, struct memory *from, struct memory *to)
 {
-    CUdeviceptr address = 0;
-    assert(!cuMemAlloc_v2(&address, MIB));
-    struct memory memory = {.address = (char *)address, .length = REGION_BYTES};
-    assert(!memory_locate(memory.address, memory.length, &memory.place, &error));
-    assert(!ops->attach(transport, &memory, &error));
-    return memory;
+    char bytes[16] = "";
+    struct iovec frame = {bytes, 16}, source = {from->address, 16}, destination = {to->address, 16};
+    struct lendable *lendable = from->attachments[0];
+    ipc_of(sender)->ledger->pid = ipc_of(receiver)->ledger->pid = 0; /* as if in two processes */
+    if (!strcmp(name, "last bytes"))
+        source.iov_base = from->address + REGION_BYTES - 16;
+    if (!strcmp(name, "past the end"))
+        source.iov_base = from->address + REGION_BYTES - 15;
+    if (!strcmp(name, "before the start"))
+        source.iov_base = from->address - 8;
+    if (!strcmp(name, "region past its allocation"))
+        lendable->share.span = lendable->share.length = lendable->share.span + 1;
+    if (!strcmp(name, "address from another process"))
+        lendable->share.sharing = SHARED_BY_ADDRESS;
+    from = strcmp(name, "frame for payload") ? from : NULL;
+    to = strcmp(name, "payload for frame") ? to : NULL;
+    MUST(move(sender, from, from ? source : frame, false) == 16);
+    ssize_t received = move(receiver, to, to ? destination : frame, false);
+    long (*count)(const char *) = DRIVER_CALL(double_count);
+    printf("%ld copies, %s\n", count("cuMemcpyAsync") + count("cuLaunchKernel"),
+           received == 16 ? "received" : receiver->error.message);
 }
 
-static ssize_t move(struct pipe *pipe, bool sending, const struct memory *memory, struct iovec span)
+static struct bytes from_hex(char *text)
 {
-    struct span_group group = {memory, &span + 1};
-    struct spans spans = spans_of(&span);
-    spans.groups = memory ? &group : NULL;
-    spans.on_device = memory;
-    ssize_t moved = (sending ? pipe->ops->send : pipe->ops->receive)(pipe, &spans);
-    assert(!sending || pipe->ops->flush(pipe) == 1);
-    return moved;
+    size_t length = strlen(text) / 2;
+    for (size_t at = 0; at < length; at++)
+        text[at] = (char)strtoul((char[]){text[2 * at], text[2 * at + 1], '\0'}, NULL, 16);
+    return (struct bytes){(uint8_t *)text, length};
+}
+
+static void print_hex(const void *bytes, size_t length)
+{
+    for (size_t at = 0; at < length; at++)
+        printf("%02x", ((const uint8_t *)bytes)[at]);
+    puts("");
+}
+
+/* The samples are an offer, a LEND, a RECALL, and the records of a frame and a payload. */
+static void replay(char **samples, const struct memory *from, const struct memory *to)
+{
+    uint8_t *(*backing)(char *, size_t) = dlsym(driver, "double_backing");
+    for (int at = 0; at < 256; at++)
+        backing(from->address, 256)[at] = (uint8_t)at;
+    struct plan *plan = NULL;
+    MUST(!ops->plan(transport, from_hex(samples[0]), NULL, &plan, &failure));
+    struct bytes lend = from_hex(samples[1]), recall = from_hex(samples[2]);
+    struct bytes stream = from_hex(samples[3]);
+    memcpy(samples[1] + 32, &from->address, sizeof from->address);
+    int notes = ipc_of(sender)->ledger->fd;
+    MUST(send(notes, lend.data, lend.length, 0) > 0 &&
+         send(notes, recall.data, recall.length, 0) > 0);
+    forge(stream.data, stream.length);
+
+    char bytes[512];
+    MUST(move(receiver, NULL, (struct iovec){bytes, 2}, false) == 2);
+    print_hex(bytes, 2);
+    MUST(move(receiver, to, (struct iovec){to->address, 6}, false) == 6);
+    print_hex(backing(to->address, 6), 6);
+    ssize_t size = recv(notes, bytes, sizeof bytes, MSG_DONTWAIT);
+    print_hex(bytes, (size_t)MAX(size, 0));
 }
 
 int main(int count, char **arguments)
 {
-    CUcontext context;
-    assert(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context));
-    struct settings settings;
-    struct log log;
-    assert(!settings_load(&settings, NULL, &error));
-    log_init(&log, LOG_WARNING, false);
-    struct transport_context home = {&settings, &log, devices_open(&settings, &log)};
-    struct writer offer = {0};
-    struct plan *plan;
-    struct pipe *sender, *receiver;
-    assert(!ops->open(&home, &transport, &error));
-    ops->offer(transport, &offer);
-    assert(!ops->plan(transport, writer_bytes(&offer), NULL, &plan, &error));
-    assert(!ops->dial(transport, plan, 0, 0, &sender, &error));
-    assert(!ops->attend(transport, transport->listeners[0], &receiver, &error) && receiver);
-
-    struct memory from = make_region(), to = make_region();
-    char frame[16] = "";
-    struct iovec source = {from.address, 16}, destination = {to.address, 16};
-    const char *name = arguments[count - 1];
-    if (!strcmp(name, "last bytes"))
-        source.iov_base = from.address + REGION_BYTES - 16;
-    if (!strcmp(name, "past the end"))
-        source.iov_base = from.address + REGION_BYTES - 15;
-    if (!strcmp(name, "before the start"))
-        source.iov_base = from.address - 8;
-    bool sends_frame = !strcmp(name, "frame for payload");
-    bool wants_frame = !strcmp(name, "payload for frame");
-    struct iovec host = {frame, sizeof frame};
-    assert(move(sender, true, sends_frame ? NULL : &from, sends_frame ? host : source) == 16);
-    ssize_t received =
-        move(receiver, false, wants_frame ? NULL : &to, wants_frame ? host : destination);
-    printf("%ld copies, %s\n", double_count("cuMemcpyAsync") + double_count("cuLaunchKernel"),
-           received == 16 ? "received" : receiver->error.message);
-
-    sender->ops->close(sender);
-    receiver->ops->close(receiver);
-    assert(!ops->detach(transport, &from, &error) && !ops->detach(transport, &to, &error));
+    open_transport();
+    open_pipes();
+    struct memory from = make_region("default"), to = make_region("default");
+    if (count == 2)
+        try_case(arguments[1], &from, &to);
+    else
+        replay(arguments + 1, &from, &to);
+    close_pipes();
 }

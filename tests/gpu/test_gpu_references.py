@@ -1,6 +1,7 @@
-"""A CUDA IPC receiver checks each reference before any launch, whatever the sender says."""
+"""A CUDA IPC receiver reads the documented format, and checks each reference before any launch."""
 
 import os
+import struct
 import subprocess
 from pathlib import Path
 
@@ -12,13 +13,19 @@ from harness import ROOT
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    folders = "base", "memory", "transport/stream", "transport/cuda_ipc"
+    folders = "base", "memory", "transport/stream"
     sources = [path for folder in folders for path in (ROOT / "csrc" / folder).rglob("*.c")]
+    sources.append(ROOT / "csrc/transport/cuda_ipc/transport.c")
     built = tmp_path_factory.mktemp("pipes") / "pipes"
     command = ["cc", "-D_GNU_SOURCE", "-Icsrc", "-Iinclude", Path(__file__).with_name("pipes.c")]
-    command += [*sources, cuda_double.library(), "-pthread", "-ldl", "-o", built]
+    command += [*sources, "-pthread", "-ldl", "-o", built]
     subprocess.run(command, cwd=ROOT, check=True)
     return built
+
+
+def run(program, *arguments):
+    env = os.environ | cuda_double.environment(without=["isolation"])
+    return subprocess.check_output([program, *arguments], env=env, text=True, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -27,11 +34,28 @@ def program(tmp_path_factory):
         ("last bytes", 1, "received"),
         ("past the end", 0, "a reference outside the region"),
         ("before the start", 0, "a reference outside the region"),
+        ("region past its allocation", 0, "cannot map the peer's GPU memory"),
+        ("address from another process", 0, "an address in another process"),
         ("frame for payload", 0, "host bytes in place of GPU memory"),
         ("payload for frame", 0, "GPU memory in place of a frame"),
     ],
 )
 def test_only_what_was_lent_is_read(program, case, copies, outcome):
-    env = os.environ | cuda_double.environment()
-    printed = subprocess.check_output([program, case], env=env, text=True, timeout=60)
+    printed = run(program, case)
     assert printed.startswith(f"{copies} copies") and outcome in printed
+
+
+def test_version_1_of_the_format_is_understood(program):
+    def words(*numbers):
+        return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+    offer = words(1) + b"\0\0\0\0" + b"\x08\0\0\0pyxfer-x"
+    lend = words(0, 7, 0, 2, 0, 4096, 100, 50).ljust(224, b"\0")  # the program puts in its base
+    recall = words(2, 7, 1).ljust(224, b"\0")
+    stream = words(0, 2, 0) + b"hi" + words(2, 2, 7) + words(10, 3, 0, 1) + words(1, 2, 0)
+    frame, payload, answer = run(
+        program, *(part.hex() for part in (offer, lend, recall, stream))
+    ).split()
+    assert bytes.fromhex(frame) == b"hi"
+    assert list(bytes.fromhex(payload)) == [110, 111, 112, 100, 0, 0]
+    assert bytes.fromhex(answer) == words(3, 7).ljust(224, b"\0")

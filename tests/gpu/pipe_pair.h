@@ -1,0 +1,87 @@
+/* Both ends of a CUDA IPC pipe in one process, on the driver double, with their insides open. */
+#pragma once
+
+#include "transport/cuda_ipc/ledger.c"
+#define violation pipe_violation
+#include "transport/cuda_ipc/pipe.c"
+
+#include <dlfcn.h>
+#include <stdio.h>
+
+#define MUST(condition)                                                                            \
+    ((condition) ? (void)0 : (fputs("not true: " #condition "\n", stderr), abort()))
+#define REGION_BYTES (4 * KIB)
+
+static const struct transport_ops *const ops = &cuda_ipc_transport;
+static struct transport *transport;
+static struct pipe_home home;
+static struct error failure;
+static struct pipe *sender, *receiver;
+static void *driver;
+
+#define DRIVER_CALL(name) ((long (*)())dlsym(driver, #name))
+
+static void open_transport(void)
+{
+    static struct settings settings;
+    static struct log log;
+    MUST((driver = dlopen("libcuda.so.1", RTLD_NOW)) && !(int)DRIVER_CALL(cuInit)(0));
+    CUstreamCaptureMode mode;
+    MUST(gpu_count() && !gpu_enter(gpu_at(0), &mode, &failure));
+    MUST(!settings_load(&settings, NULL, &failure));
+    log_init(&log, LOG_WARNING, false);
+    home.devices = devices_open(&settings, &log);
+    struct transport_context context = {&settings, &log, home.devices, 0, 1};
+    MUST(!ops->open(&context, &transport, &failure) && !lender_open(&home.lender, &failure));
+}
+
+/* A region at the start of a larger allocation. */
+static struct memory make_region(const char *allocator)
+{
+    char *address = NULL;
+    setenv("CUDA_DOUBLE_ALLOCATOR", allocator, 1);
+    MUST(!(int)DRIVER_CALL(cuMemAlloc_v2)(&address, 2 * MIB));
+    struct memory memory = {.address = address, .length = REGION_BYTES};
+    MUST(!memory_locate(memory.address, memory.length, &memory.place, &failure));
+    MUST(!ops->attach(transport, &memory, &failure));
+    return memory;
+}
+
+/* `memory` is NULL for host bytes. */
+static ssize_t move(struct pipe *pipe, const struct memory *memory, struct iovec span, bool filler)
+{
+    struct span_group group = {memory, &span + 1};
+    struct spans spans = spans_of(&span);
+    spans.groups = memory ? &group : NULL;
+    spans.on_device = memory;
+    spans.filler = filler;
+    ssize_t moved = (pipe == sender ? ipc_send : ipc_receive)(pipe, &spans);
+    return pipe == sender && moved >= 0 && ipc_flush(pipe) < 0 ? -1 : moved;
+}
+
+static void open_pipes(void)
+{
+    static struct refusal refusal;
+    char name[RING_ADDRESS_SIZE], byte = 0;
+    int listener = -1;
+    MUST(!ring_listen(name, &listener, &failure));
+    MUST(!ipc_dial(&home, name, &refusal, &sender, &failure));
+    MUST(!ipc_accept(&home, listener, &receiver, &failure) && receiver);
+    socket_close(listener);
+    MUST(move(sender, NULL, (struct iovec){&byte, 1}, false) == 1);
+    MUST(move(receiver, NULL, (struct iovec){&byte, 1}, false) == 1);
+}
+
+static void close_pipes(void)
+{
+    ipc_close(sender);
+    ipc_close(receiver);
+    lender_reap(&home.lender);
+}
+
+/* Puts bytes into the sender's stream as they are. */
+static void forge(const void *bytes, size_t length)
+{
+    put_raw(&ipc_of(sender)->output, bytes, length);
+    ipc_flush(sender);
+}

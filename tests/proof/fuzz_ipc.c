@@ -1,0 +1,93 @@
+/* The records and notes of a CUDA IPC pipe, from a peer that may say anything.
+ *
+ * The input is a script of honest sends, forgeries and receives. The driver double aborts if a copy
+ * touches an address that is not mapped, and closing must leave nothing mapped.
+ */
+#include "check.h"
+#include "input.h"
+
+#include "../gpu/pipe_pair.h"
+
+static struct memory sources[2], destination;
+
+/* Mostly near the edges that matter. */
+static uint64_t choose_number(struct reader *in)
+{
+    static const uint64_t edges[] = {0, 0, REGION_BYTES, 2 * MIB, 4 * MIB, UINT64_C(1) << 63};
+    return edges[choose(in, LENGTH(edges))] + (uint64_t)(int8_t)get_u8(in);
+}
+
+static void forge_note(struct reader *in)
+{
+    const struct lendable *lendable = sources[choose(in, 2)].attachments[0];
+    struct note note = {.kind = choose(in, 6), .id = choose(in, 4), .number = choose_number(in)};
+    note.share = lendable->share;
+    uint64_t *members[] = {&note.share.sharing, &note.share.base, &note.share.span,
+                           &note.share.offset, &note.share.length};
+    for (unsigned changes = choose(in, 4); changes; changes--)
+        *members[choose(in, LENGTH(members))] = choose_number(in);
+    int fd = -1;
+    uint64_t bytes = 0;
+    const struct lendable *chunked = sources[1].attachments[0];
+    if (choose(in, 2))
+        CHECK(!share_export_chunk(&chunked->share, 0, &fd, &bytes, &failure));
+    send_note(ipc_of(sender)->ledger, &note, fd);
+    if (fd >= 0)
+        close(fd);
+}
+
+/* Returns false once an end has failed. */
+static bool act(struct reader *in)
+{
+    char host[256] = "";
+    unsigned action = choose(in, 9);
+    size_t length = 1 + choose(in, 256);
+    const struct memory *source = &sources[length % 2];
+    switch (action) {
+    case 0:
+        return move(sender, source, (struct iovec){source->address, length}, false) >= 0;
+    case 1:
+        return move(sender, NULL, (struct iovec){host, length}, choose(in, 2)) >= 0;
+    case 2:
+        return move(receiver, &destination, (struct iovec){destination.address, length}, false) >=
+               0;
+    case 3:
+        return move(receiver, NULL, (struct iovec){host, length}, choose(in, 2)) >= 0;
+    case 4:
+        return ipc_sleep(receiver, false) >= 0 && ipc_wake(receiver, true) >= 0 &&
+               ipc_wake(sender, true) >= 0;
+    case 5:
+        lender_recall(&home.lender, length % 4, 0, &failure);
+        return true;
+    case 6:
+        forge(&(struct record){length % 4, choose_number(in), choose(in, 4)},
+              sizeof(struct record));
+        return true;
+    case 7:
+        forge(&(uint64_t){choose_number(in)}, length < 8 ? length : 8);
+        return true;
+    default:
+        forge_note(in);
+        return true;
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    if (!transport) {
+        setenv("CUDA_DOUBLE_WITHOUT", "isolation", 1);
+        open_transport();
+        sources[0] = make_region("default");
+        sources[1] = make_region("expandable");
+        destination = make_region("default");
+    }
+    open_pipes();
+    ipc_of(sender)->ledger->pid = ipc_of(receiver)->ledger->pid = 0; /* as if in two processes */
+    struct reader in = reader_of((struct bytes){data, MIN(size, 256)});
+    while (in.rest.length && act(&in)) {
+    }
+    close_pipes();
+    CHECK(!DRIVER_CALL(double_count)("mappings") && !DRIVER_CALL(double_count)("handles"));
+    CHECK(list_empty(&home.lender.ledgers));
+    return 0;
+}
