@@ -66,7 +66,7 @@ def list_checks(full, scratch):
     for fuzzer in FUZZERS:
         corpus = BUILD / "corpus" / fuzzer
         corpus.mkdir(parents=True, exist_ok=True)
-        options = f"-max_total_time={600 if full else 6} -max_len=512 -timeout=60 -len_control=0"
+        options = f"-max_total_time={600 if full else 6} -max_len=512 -timeout=60 -len_control=0 -entropic=0"
         findings = f"-artifact_prefix={BUILD}/{fuzzer}-"
         yield fuzzer, [BUILD / "address" / fuzzer, *options.split(), findings, corpus], doubles
 

@@ -1,0 +1,72 @@
+"""A request sent in several transfers arrives only if none of them failed, however early."""
+
+import numpy as np
+import pytest
+
+import pyxfer
+from harness import KIB, PATIENCE, pattern
+
+pytestmark = pytest.mark.usefixtures("transport")
+
+PART = 4 * KIB
+
+
+@pytest.fixture
+def receiver(make_engine):
+    receiver = make_engine()
+    receiver.register(np.zeros(3 * PART, np.uint8), "pool")
+    return receiver
+
+
+@pytest.fixture
+def send(engine, receiver):
+    """Starts one of a request's three parts."""
+    local, peer = engine.register(pattern(3 * PART, 1)), engine.connect(receiver.address)
+    remote = peer.region("pool")
+
+    def send(part, request=7, **options):
+        place = part * PART
+        return peer.write(
+            local, remote, place, place, PART, request=request, more=part < 2, **options
+        )
+
+    send.peer = peer
+    return send
+
+
+@pytest.mark.parametrize("rest", ["is sent before", "is sent after"])
+@pytest.mark.parametrize("first", ["is cancelled", "times out"])
+def test_a_part_that_fails_before_the_grant_fails_the_request(receiver, send, first, rest):
+    doomed = send(0, timeout=0.05 if first == "times out" else PATIENCE)
+    later = [send(1), send(2)] if rest == "is sent before" else []
+    if first == "is cancelled":
+        doomed.cancel()
+    with pytest.raises((pyxfer.CancelledError, pyxfer.TimedOutError)):
+        doomed.wait()
+    later = later or [send(1), send(2)]
+    arrival = receiver.expect(7)
+    for transfer in later:
+        with pytest.raises((pyxfer.SenderFailedError, pyxfer.RevokedError)):
+            transfer.wait()
+    assert not arrival.done() or arrival.exception()
+
+
+def test_a_part_lost_with_its_connection_fails_the_request(engine, receiver, send):
+    doomed = send(0)
+    send.peer.ping().wait()
+    receiver.disconnect(engine.name)
+    with pytest.raises(pyxfer.PeerLostError):
+        doomed.wait()
+    send.peer.ping().wait()
+    arrival = receiver.expect(7)
+    with pytest.raises(pyxfer.SenderFailedError, match="earlier transfer of request 7"):
+        send(2).wait()
+    with pytest.raises(pyxfer.SenderFailedError):
+        arrival.wait()
+
+
+def test_other_requests_are_not_failed_with_it(receiver, send):
+    send(0).cancel()
+    arrival = receiver.expect(8)
+    assert all(transfer.wait() for transfer in [send(part, request=8) for part in range(3)])
+    assert arrival.wait()
