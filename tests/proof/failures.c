@@ -37,11 +37,13 @@ static double patience(void)
 
 static pyxfer_status open_engine(int which)
 {
-    return pyxfer_engine_open((const char *[]){"name", which ? "target" : "initiator", "transports",
-                                               transports, "secret", "sesame", "workers", "2",
-                                               "interfaces", which ? "lo" : "", "log", "queue",
-                                               "peer_timeout", "0.6", "log_level", "debug", NULL},
-                              &engines[which]);
+    /* clang-format off */
+    const char *settings[] = {
+        "name", which ? "target" : "initiator", "interfaces", which ? "lo" : "",
+        "transports", transports, "secret", "sesame", "workers", "2",
+        "timeout", "0.1", "peer_timeout", "0.6", "log", "queue", "log_level", "debug", NULL};
+    /* clang-format on */
+    return pyxfer_engine_open(settings, &engines[which]);
 }
 
 static pyxfer_status register_memory(int which)

@@ -18,7 +18,7 @@
 
 struct job {
     struct reversal shape;
-    bool writes;
+    bool writes, has_more;
     uint8_t *memory[2]; /* at the initiator, and at the target */
     pyxfer_region keys[2];
     pyxfer_transfer *transfer;
@@ -108,9 +108,10 @@ static void start(struct job *job, struct reader *in)
                                READ_WRITE, &job->keys[side]));
     }
     job->request = how & 8 ? ++last_request : 0;
+    job->has_more = job->request && how & 16;
     pyxfer_options options = {
         .size = sizeof options,
-        .flags = job->request ? PYXFER_HAS_REQUEST | (how & 16 ? PYXFER_MORE : 0) : 0,
+        .flags = job->request ? PYXFER_HAS_REQUEST | (job->has_more ? PYXFER_MORE : 0) : 0,
         .timeout = TIMEOUT,
         .request = job->request,
         .notification = how & 32 ? "done" : NULL,
@@ -123,18 +124,20 @@ static void start(struct job *job, struct reader *in)
 }
 
 /* The last part of a request, after one that promised more. */
-static void conclude(const struct job *job)
+static void conclude(struct job *job)
 {
     static pyxfer_transfer *last;
     pyxfer_transfer_free(last);
     last = NULL;
-    if (job)
-        CHECK(!pyxfer_notify(peer,
-                             &(pyxfer_options){.size = sizeof(pyxfer_options),
-                                               .flags = PYXFER_HAS_REQUEST,
-                                               .timeout = TIMEOUT,
-                                               .request = job->request},
-                             &last));
+    if (!job)
+        return;
+    job->has_more = false;
+    CHECK(!pyxfer_notify(peer,
+                         &(pyxfer_options){.size = sizeof(pyxfer_options),
+                                           .flags = PYXFER_HAS_REQUEST,
+                                           .timeout = TIMEOUT,
+                                           .request = job->request},
+                         &last));
 }
 
 /* The numbers that mean something are hard to guess, so offer them. */
@@ -232,7 +235,7 @@ static void act(struct reader *in)
         start(job, in);
     else if (action == 3)
         expect(job);
-    else if (action == 4 && job->request)
+    else if (action == 4 && job->has_more)
         conclude(job);
     else if (action == 5 && side)
         pyxfer_revoke(job->arrival);
