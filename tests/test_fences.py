@@ -159,6 +159,7 @@ def test_a_sender_that_starts_after_the_revoke_moves_nothing(engine, pool, make_
     write_page(sender, 3, request=0, timeout=SETTLE)
     with pytest.raises(pyxfer.TimedOutError):
         finish(sender)
+    sender.call(lambda here: here.peer.ping().wait())  # the news of its failure has come
     assert not pool[0].any()
     # Nothing is remembered: the id serves a new request, and the old transfer stays dead.
     arrival = engine.expect(0)
