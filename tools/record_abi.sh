@@ -5,7 +5,5 @@ cd "$(dirname "$0")/.."
 
 meson setup --reconfigure --buildtype=debug build/abi >/dev/null
 meson compile -C build/abi >/dev/null
-abidw --headers-dir include --drop-private-types --exported-interfaces-only --no-architecture \
-    --no-corpus-path --no-comp-dir-path --no-show-locs --no-elf-needed --short-locs \
-    build/abi/csrc/libpyxfer.so.1 >tests/abi/libpyxfer.abi
+tools/describe_abi.sh build/abi/csrc/libpyxfer.so.1 >tests/abi/libpyxfer.abi
 grep -oP 'PYXFER_\w+( =)? \d+' include/pyxfer.h | sed -E 's/( =)? / == /' >tests/abi/constants.txt

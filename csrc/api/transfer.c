@@ -133,11 +133,9 @@ pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
 {
     CALL_REQUIRE(engine_of(transfer), transfer);
     pyxfer_status status = transfer->status;
-    if (status == PYXFER_PENDING && timeout != 0) {
-        int64_t deadline = clock_after(clock_now(), timeout);
-        status = transfer->is_arrival ? handle_wait(transfer, deadline)
-                                      : transfer_wait(transfer_of(transfer), deadline);
-    }
+    if (timeout != 0)
+        status = transfer->is_arrival ? handle_wait(transfer, clock_after(clock_now(), timeout))
+                                      : transfer_wait(transfer_of(transfer), timeout);
     return call_result(status, &transfer->error);
 }
 

@@ -11,6 +11,15 @@
 #define INLINE_BYTES (64 * KIB)
 #define MAX_MESSAGE_BACKLOG (64 * MIB)
 
+/* A thread that waited for its last transfer straight away will likely do so again. Polling for a
+ * small one before returning then keeps its answer from waking a worker in between. */
+#define STRAIGHT_AWAY (20 * MICROSECOND)
+static _Thread_local struct {
+    const struct transfer *last;
+    int64_t returned;
+    bool waits;
+} habit;
+
 /* A large batch takes milliseconds to check, so these hold the lock only for each lookup. */
 static struct region *find_local(void *context, uint64_t key, uint64_t address)
 {
@@ -194,13 +203,25 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     *handle = &transfer->handle;
     if (follows_device)
         follow_device(transfer, &place, options->after);
-    if (rail || options->wait != 0)
-        wait_driving(transfer, rail, clock_after(transfer->handle.submitted, options->wait));
+    int64_t began = transfer->handle.submitted;
+    if (options->wait != 0) {
+        wait_driving(transfer, rail, clock_after(began, options->wait));
+        return PYXFER_OK;
+    }
+    if (rail)
+        worker_stand_in(rail, &transfer->handle, began + habit.waits * engine->settings.spin);
+    habit.last = transfer;
+    habit.returned = clock_now();
+    habit.waits = false;
     return PYXFER_OK;
 }
 
-pyxfer_status transfer_wait(struct transfer *transfer, int64_t deadline)
+pyxfer_status transfer_wait(struct transfer *transfer, double timeout)
 {
+    int64_t now = clock_now(), deadline = clock_after(now, timeout);
+    habit.waits = transfer == habit.last && now - habit.returned < STRAIGHT_AWAY;
+    if (transfer->handle.status != PYXFER_PENDING)
+        return transfer->handle.status;
     struct pyxfer_engine *engine = transfer->handle.engine;
     struct rail *idle = NULL;
     engine_lock(engine);

@@ -43,7 +43,7 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
                               const pyxfer_options *options, struct pyxfer_transfer **handle,
                               struct error *error);
 /* Unlocked. Lends the calling thread to the transfer's rail, if that is idle. */
-pyxfer_status transfer_wait(struct transfer *transfer, int64_t deadline);
+pyxfer_status transfer_wait(struct transfer *transfer, double timeout);
 
 /* Checks the peer's side of the batch against a table. */
 pyxfer_status transfer_check_remote(struct transfer *transfer,

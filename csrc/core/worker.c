@@ -1,18 +1,18 @@
 #include "core/worker.h"
 
 #include "base/process.h"
+#include "base/spin.h"
 #include "core/listener.h"
 #include "core/timer.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-/* While polling, look up and let other threads run this often. */
-#define POLL_SPELL (10 * MICROSECOND)
+/* However busy it is, a worker looks at its sleeping rails this often. */
+#define LOOK_INTERVAL (80 * MICROSECOND)
 
 static const enum source timer_source = SOURCE_TIMER;
 
@@ -148,19 +148,16 @@ void worker_stand_in(struct rail *rail, const struct pyxfer_transfer *handle, in
     rail->worked = true;
     /* After the first step, as the send need not wait for it: keep the worker asleep. */
     bool is_muted = rail->pipe->ops->wake;
-    for (int64_t last_yield = 0, now = 0;;) {
+    static _Thread_local struct spin spin;
+    for (int64_t now = 0;;) {
         bool progress = rail_step(rail);
         if (handle->status != PYXFER_PENDING || rail->dead || (now = clock_now()) >= deadline ||
             !is_warm(rail, now))
             break;
         is_muted = is_muted || watch_rail(rail, 0);
-        if (progress || !last_yield) {
-            last_yield = now;
-        } else if (now - last_yield > POLL_SPELL) {
-            sched_yield();
-            last_yield = clock_now();
-        }
+        spin_pause(&spin, progress, now);
     }
+    spin.idle_since = 0;
     if (!park(rail)) {
         engine_lock(engine);
         worker_hand(rail);
@@ -245,20 +242,18 @@ static void take_mail(struct worker *worker)
 static void *run(void *argument)
 {
     struct worker *worker = argument;
-    int64_t last_look = 0, last_progress = 0;
-    while (!worker->stopping) {
+    struct spin spin = {0};
+    bool progress = false;
+    for (int64_t last_look = 0; !worker->stopping;) {
         int64_t now = clock_now();
-        bool is_spell_over = now - last_progress > POLL_SPELL && now - last_look > POLL_SPELL;
-        if (list_empty(&worker->active) || is_spell_over || now - last_look > 8 * POLL_SPELL) {
-            if (is_spell_over && !list_empty(&worker->active))
-                sched_yield();
+        if (list_empty(&worker->active) || spin_pause(&spin, progress, now) ||
+            now - last_look > LOOK_INTERVAL) {
             look_up(worker);
             last_look = now = clock_now();
         }
         if (worker->has_mail)
             take_mail(worker);
-        if (drive(worker, now))
-            last_progress = clock_now();
+        progress = drive(worker, now);
     }
     return NULL;
 }

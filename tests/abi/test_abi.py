@@ -49,11 +49,13 @@ def test_the_header_stands_alone(language, standard):
     assert run("cc", "-x", language, f"-std={standard}", *strict, HEADER) == ""
 
 
-def test_the_abi_is_the_recorded_one(prefix):
+def test_the_abi_is_the_recorded_one(prefix, tmp_path):
     """`tools/record_abi.sh` records it anew, after additions only."""
-    recorded = Path(__file__).with_name("libpyxfer.abi")
-    public = "--headers-dir2", prefix / "include", "--drop-private-types", "--no-architecture"
-    assert run("abidiff", *public, recorded, prefix / "lib/libpyxfer.so.1") == ""
+    recorded, built = Path(__file__).with_name("libpyxfer.abi"), tmp_path / "built.abi"
+    built.write_text(run(ROOT / "tools/describe_abi.sh", prefix / "lib/libpyxfer.so.1"))
+    assert run("abidiff", recorded, built) == ""
+    built.write_text(built.read_text().replace("offset-in-bits='64'", "offset-in-bits='96'"))
+    assert subprocess.run(["abidiff", recorded, built], capture_output=True).returncode == 4
 
 
 def test_constants_keep_their_values(tmp_path):
