@@ -40,14 +40,12 @@ bool call_is_inherited(const pyxfer_engine *engine)
     return engine->epoch != process_epoch();
 }
 
-pyxfer_status call_check(const pyxfer_engine *engine)
+pyxfer_status call_refuse(const pyxfer_engine *engine)
 {
     if (!engine)
         return call_invalid("a handle is NULL");
-    if (call_is_inherited(engine))
-        return error_set(&last_error, PYXFER_CLOSED,
-                         "the engine belongs to the parent process; open a new one after a fork");
-    return PYXFER_OK;
+    return error_set(&last_error, PYXFER_CLOSED,
+                     "the engine belongs to the parent process; open a new one after a fork");
 }
 
 static size_t size_of(const void *theirs)

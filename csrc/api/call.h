@@ -15,8 +15,13 @@ pyxfer_status call_check_name(const char *name);
 /* Whether the engine belongs to the process that this one was forked from. Its threads are not
  * here, and its lock may be held for ever, so nothing of it may be touched. */
 bool call_is_inherited(const pyxfer_engine *engine);
-/* Refuses NULL, and an inherited engine. */
-pyxfer_status call_check(const pyxfer_engine *engine);
+
+static inline bool call_is_refused(const pyxfer_engine *engine)
+{
+    return !engine || call_is_inherited(engine);
+}
+
+pyxfer_status call_refuse(const pyxfer_engine *engine);
 
 /* For structs that start with their size: the caller's may be shorter or longer than ours. */
 pyxfer_status call_read_struct(void *ours, size_t size, const void *theirs, const char *name);
@@ -25,8 +30,8 @@ pyxfer_status call_write_struct(void *theirs, const void *ours, size_t size);
 /* Checks the engine, and the argument that a call cannot do without. */
 #define CALL_REQUIRE(engine, argument)                                                             \
     do {                                                                                           \
-        if (call_check(engine))                                                                    \
-            return call_error()->status;                                                           \
+        if (call_is_refused(engine))                                                               \
+            return call_refuse(engine);                                                            \
         if (!(argument))                                                                           \
             return call_invalid(#argument " is NULL");                                             \
     } while (0)

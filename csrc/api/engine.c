@@ -14,13 +14,13 @@ pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **en
 
 void pyxfer_engine_close(pyxfer_engine *engine)
 {
-    if (engine && !call_is_inherited(engine))
+    if (!call_is_refused(engine))
         engine_close(engine);
 }
 
 void pyxfer_engine_free(pyxfer_engine *engine)
 {
-    if (engine && !call_is_inherited(engine)) {
+    if (!call_is_refused(engine)) {
         engine_close(engine);
         engine_release(engine);
     }
@@ -55,8 +55,8 @@ pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t len
 
 pyxfer_status pyxfer_unregister(pyxfer_engine *engine, pyxfer_region region)
 {
-    pyxfer_status status = call_check(engine);
-    return status ? status : registry_remove(engine, region, call_error());
+    return call_is_refused(engine) ? call_refuse(engine)
+                                   : registry_remove(engine, region, call_error());
 }
 
 pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region,

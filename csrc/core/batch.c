@@ -118,12 +118,33 @@ static inline uint64_t start_of(const struct run_side *side, size_t piece)
                : start;
 }
 
+/* Skips whole blocks of equal pieces that lie inside the range, in a loop that vectorises. */
+static size_t skip_blocks(const struct run *run, const struct run_side *side, size_t piece,
+                          uint64_t low, uint64_t size)
+{
+    enum { BLOCK = 32 };
+    if (run->lengths || run->count - piece < BLOCK || run->length > size || !side->stride ||
+        side->base > low + size - run->length)
+        return piece;
+    uint64_t least = side->base < low ? (low - side->base - 1) / side->stride + 1 : 0;
+    uint64_t most = (low + size - run->length - side->base) / side->stride;
+    for (; run->count - piece >= BLOCK; piece += BLOCK) {
+        uint64_t signs = least | most;
+        for (const uint64_t *index = side->indexes + piece; index < side->indexes + piece + BLOCK;
+             index++)
+            signs |= *index | (*index - least) | (most - *index);
+        if (signs >> 63)
+            break;
+    }
+    return piece;
+}
+
 /* The first piece from `piece` on that is neither empty nor inside the range. */
 static size_t skip_inside(const struct run *run, enum side which, size_t piece, uint64_t low,
                           uint64_t size)
 {
     const struct run_side *side = &run->sides[which];
-    for (; piece < run->count; piece++) {
+    for (piece = skip_blocks(run, side, piece, low, size); piece < run->count; piece++) {
         uint64_t offset = start_of(side, piece) - low, length = length_of(run, piece);
         if ((offset >= size || length > size - offset) && length)
             break;

@@ -86,15 +86,12 @@ int rail_send(struct rail *rail)
             error_no_memory(&rail->pipe->error);
             return -1;
         }
-        if (rail->out_sent < rail->out.length) {
+        if (rail->out_sent < rail->out.length)
             sent = send_frames(rail);
-        } else if (total >= STEP_BYTES) {
-            break;
-        } else if (rail->outgoing.payload.left) {
+        else if (total < STEP_BYTES && rail->outgoing.payload.left)
             sent = send_payload(rail);
-        } else if ((sent = refill(rail)) == 0) {
+        else if (total >= STEP_BYTES || (sent = refill(rail)) == 0)
             break;
-        }
         if (sent < 0)
             return -1;
         rail->blocked = !sent;

@@ -127,15 +127,15 @@ static void report_routes(const struct session *session, struct json *json)
 }
 
 /* `peer` is NULL for an incoming session, and `session` for a peer that has none. */
-static void report_peer(const struct pyxfer_peer *peer, const struct session *session,
-                        struct json *json)
+static void report_peer(const struct identity *identity, const struct pyxfer_peer *peer,
+                        const struct session *session, struct json *json)
 {
     static const struct tally nothing;
-    const struct identity *identity = peer ? &peer->identity : &session->identity;
+
     const struct tally *tally = peer ? &peer->tally : &nothing;
     json_begin_object(json, NULL);
     json_text(json, "name", peer && !*identity->name ? peer->required_name : identity->name);
-    json_text(json, "address", peer ? peer->address : session->address);
+    json_text(json, "address", session ? session->address : peer ? peer->address : "");
     json_text(json, "direction", peer ? "outgoing" : "incoming");
     json_text(json, "state",
               !session                         ? "disconnected"
@@ -189,10 +189,10 @@ void report_engine(const struct pyxfer_engine *engine, struct json *json)
 
     json_begin_array(json, "peers");
     LIST_EACH (peer, &engine->peers, struct pyxfer_peer, node)
-        report_peer(peer, peer->session, json);
+        report_peer(&peer->identity, peer, peer->session, json);
     LIST_EACH (session, &engine->sessions, struct session, node)
         if (!session->outgoing && session->state == SESSION_OPEN)
-            report_peer(NULL, session, json);
+            report_peer(&session->identity, NULL, session, json);
     json_end_array(json);
     json_end_object(json);
 }

@@ -109,22 +109,21 @@ static void give(struct rail *rail, struct slice *slice)
 static void deal_one(const struct route *route, struct transfer *transfer, struct rail *rail)
 {
     struct slice *rest = CONTAINER_OF(transfer->unsent.next, struct slice, node);
-    struct slice *slice = malloc(sizeof *slice);
-    if (!slice) {
-        doom_for_memory(transfer);
-        return;
-    }
     uint64_t limit = slice_limit(route, rail);
     /* Pieces are limited in proportion, so that a larger slice does not end early for them. */
     size_t pieces = rail_transport(rail)->slice_pieces;
     if (!rail_transport(rail)->one_sided && limit > rail_transport(rail)->slice_bytes)
         pieces = MIN(pieces * 2 * limit / rail_transport(rail)->slice_bytes, MAX_SLICE_PIECES);
-    *slice = (struct slice){.transfer = transfer, .attempts = rest->attempts};
-    slice->extent = batch_cut(&transfer->batch, &rest->extent, limit, pieces, &slice->pieces);
-    if (!rest->extent.bytes) {
-        list_remove(&rest->node);
-        free(rest);
+    struct slice cut = {.transfer = transfer, .attempts = rest->attempts};
+    cut.extent = batch_cut(&transfer->batch, &rest->extent, limit, pieces, &cut.pieces);
+    struct slice *slice = rest->extent.bytes ? malloc(sizeof *slice) : rest;
+    if (!slice) {
+        doom_for_memory(transfer);
+        return;
     }
+    if (slice == rest)
+        list_remove(&rest->node);
+    *slice = cut;
     give(rail, slice);
     enqueue(transfer);
 }

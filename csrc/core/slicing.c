@@ -68,15 +68,19 @@ struct extent batch_cut(const struct batch *batch, struct extent *rest, uint64_t
 
 /* Expands the part of one run that `extent` starts in, and returns the new number of spans.
  * Pieces that are neighbours on both sides become one. */
-static size_t expand_run(const struct run *run, struct extent *extent, struct iovec *spans,
-                         uint64_t *offsets, size_t count)
+static size_t expand_run(const struct run *restrict run, struct extent *extent,
+                         struct iovec *restrict spans, uint64_t *restrict offsets, size_t count)
 {
     const struct run_side local = run->sides[LOCAL], remote = run->sides[REMOTE];
     uint64_t bytes = extent->bytes, within = extent->within, local_end = 0, remote_end = 0;
     for (size_t piece = extent->piece; bytes && piece < run->count; piece++, within = 0) {
-        uint64_t length = MIN((run->lengths ? run->lengths[piece] : run->length) - within, bytes);
-        if (!length)
-            continue;
+        uint64_t length = (run->lengths ? run->lengths[piece] : run->length) - within;
+        /* As a branch, so that one piece need not wait for the sums of the one before. */
+        if (__builtin_expect(length - 1 >= bytes, false)) {
+            if (!length)
+                continue;
+            length = bytes;
+        }
         uint64_t address = local.base + local.indexes[piece] * local.stride + within;
         uint64_t offset = remote.base + remote.indexes[piece] * remote.stride + within;
         if (address == local_end && offset == remote_end) {

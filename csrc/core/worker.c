@@ -177,9 +177,8 @@ static bool drive(struct worker *worker, int64_t now)
             rail_tear_down(rail);
         } else if (rail->is_up && !rail->is_placed) {
             place(rail);
-        } else if (rail->dialled && !rail->slice_count) {
-            park(rail); /* at once, so that the next caller finds it free */
-        } else if (!progress && !is_warm(rail, now)) {
+        } else if ((rail->dialled && !rail->slice_count) || (!progress && !is_warm(rail, now))) {
+            /* With nothing in flight, at once, so that the next caller finds it free. */
             park(rail);
         }
     }

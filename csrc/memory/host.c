@@ -6,32 +6,27 @@
 #include <immintrin.h>
 #endif
 
-/* Scattered pieces are bound by cache misses, and the hardware's prefetcher only helps once it is
- * well inside a piece. So ask for the start of a later piece while copying this one. */
-#define PREFETCH_BYTES (2 * KIB)
+#define PREFETCH_DISTANCE (4 * KIB)
 
+/* Scattered pieces are bound by misses in the TLB and the cache. Asking early for the first line of
+ * a later piece hides the one and starts the hardware on the other. Asking for more is slower. */
 static inline void prefetch_ahead(const struct iovec *span, const struct iovec *end)
 {
-    size_t distance = MIN(PREFETCH_BYTES >> (63 - __builtin_clzll(span->iov_len)), 15) + 1;
-    if (distance >= (size_t)(end - span))
-        return;
-    const char *start = span[distance].iov_base;
-    size_t length = MIN(span[distance].iov_len, PREFETCH_BYTES);
-    for (size_t at = 0; at < length; at += CACHE_LINE)
-        __builtin_prefetch(start + at);
+    size_t ahead = MIN(PREFETCH_DISTANCE >> (63 - __builtin_clzll(span->iov_len)), 31) + 1;
+    if (ahead < (size_t)(end - span))
+        __builtin_prefetch(span[ahead].iov_base);
 }
 
 /* Copies `bytes` between the spans and `flat`, with `copy` inlined. */
 static inline __attribute__((always_inline)) void
-walk(struct spans *spans, char *flat, size_t bytes, bool prefetches,
+walk(struct spans *spans, char *flat, size_t bytes,
      void (*copy)(char *span, char *flat, size_t length))
 {
     struct iovec *span = spans->next, *end = span + spans->count;
     spans->bytes -= bytes;
     for (; bytes && bytes >= span->iov_len; span++) {
         size_t length = span->iov_len;
-        if (prefetches)
-            prefetch_ahead(span, end);
+        prefetch_ahead(span, end);
         copy(span->iov_base, flat, length);
         flat += length;
         bytes -= length;
@@ -56,7 +51,7 @@ static inline void copy_to_span(char *span, char *flat, size_t length)
 
 void host_gather(struct spans *spans, void *to, size_t bytes)
 {
-    walk(spans, to, bytes, true, copy_from_span);
+    walk(spans, to, bytes, copy_from_span);
 }
 
 #ifdef __x86_64__
@@ -85,22 +80,22 @@ AVX2 static inline void stream_from_span(char *span, char *flat, size_t length)
 
 AVX2 static void gather_streaming(struct spans *spans, char *to, size_t bytes)
 {
-    walk(spans, to, bytes, true, stream_from_span);
+    walk(spans, to, bytes, stream_from_span);
     _mm_sfence();
 }
 
 AVX2 static void scatter_streaming(struct spans *spans, char *from, size_t bytes)
 {
-    walk(spans, from, bytes, false, stream);
+    walk(spans, from, bytes, stream);
     _mm_sfence();
 }
 
-/* Lines that are only partly written must be read after all, and then prefetching does better. */
+/* Lines that are only partly written must be read after all, which small pieces do not repay. */
 static bool suits_streaming(const struct spans *spans)
 {
     const struct iovec *sample = &spans->next[spans->count / 2];
     return spans->streaming && __builtin_cpu_supports("avx2") &&
-           (spans->bytes / spans->count >= PREFETCH_BYTES ||
+           (spans->bytes / spans->count >= 2 * KIB ||
             ((uintptr_t)sample->iov_base | sample->iov_len) % CACHE_LINE == 0);
 }
 #endif
@@ -113,7 +108,7 @@ void host_scatter(struct spans *spans, const void *from, size_t bytes)
         return;
     }
 #endif
-    walk(spans, (char *)from, bytes, true, copy_to_span);
+    walk(spans, (char *)from, bytes, copy_to_span);
 }
 
 void host_gather_streaming(struct spans *spans, void *to, size_t bytes)
