@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <strings.h>
@@ -72,6 +73,9 @@ bool text_read_file(const char *path, char *text, size_t capacity)
         length += (size_t)count;
     close(fd);
     text[length] = '\0';
+    bool is_text = strlen(text) == length;
+    if (!is_text)
+        errno = EILSEQ;
     text[trimmed_length(text)] = '\0';
-    return count == 0;
+    return count == 0 && is_text;
 }

@@ -3,6 +3,7 @@
 #include "base/text.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +29,12 @@ static pyxfer_status read_key(struct secret *secret, const char *path, struct er
 {
     char text[2 * MAX_SECRET];
     if (!text_read_file(path, text, sizeof text))
-        return error_from_errno(error, "cannot read the secret file '%s'", path);
+        return errno == EILSEQ
+                   ? error_set(
+                         error, PYXFER_INVALID,
+                         "the secret file '%s' must hold text, as from `openssl rand -hex 32`",
+                         path)
+                   : error_from_errno(error, "cannot read the secret file '%s'", path);
     secret->key = text_trimmed(text);
     explicit_bzero(text, sizeof text);
     if (secret->key && !*secret->key)
