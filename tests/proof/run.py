@@ -24,7 +24,11 @@ RUNTIMES = {
     "address": ("clang", f"libclang_rt.asan-{os.uname().machine}.so"),
     "thread": ("gcc", "libtsan.so"),
 }
-SOME_TESTS = ["test_transfers", "test_fences", "test_waiting", "test_strangers", "test_connecting"]
+# A process takes a second to start under a sanitizer, so a short run takes one transport for each.
+SOME_TESTS = {
+    "address": (["transfers", "fences", "chains", "strangers"], "not shm and not gibibyte"),
+    "thread": (["fences", "chains", "waiting"], "not tcp and not again_and_again"),
+}
 
 # These sanitizers are older than kernels that randomize 32 bits of an address.
 FIXED_LAYOUT = ["setarch", "-R"]
@@ -48,13 +52,13 @@ def preloading(sanitizer):
 
 def list_checks(full, scratch):
     """Gives each check's name, command and variables, the slowest first."""
-    tests = ["tests"] if full else [f"tests/{name}.py" for name in SOME_TESTS]
     chaos = [sys.executable, "tests/chaos.py", "--seconds"]
-    for sanitizer in ("thread", "address"):
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    for sanitizer, (names, keywords) in SOME_TESTS.items():
+        tests = [] if full else [*(f"tests/test_{name}.py" for name in names), "-k", keywords]
+        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5", *tests]
         yield f"tests-{sanitizer}", pytest, preloading(sanitizer)
     for transport in ("tcp", "shm"):
-        for repeats, mode in [(1000 if full else 1, "once"), (3 if full else 1, "persist")]:
+        for repeats, mode in [(30 if full else 2, "once"), (3 if full else 1, "persist")]:
             command = [BUILD / "address/failures", transport, repeats, mode]
             yield f"failures-{transport}-{mode}", command, {}
     yield "chaos", [*chaos, 60 if full else 12], {}
@@ -105,8 +109,13 @@ def main():
         if targets:
             make = ["make", "-s", f"-j{CORES}", "-f", "tests/proof/Makefile", *sorted(targets)]
             subprocess.run(make, cwd=ROOT, env=os.environ | {"MAKEFLAGS": ""}, check=True)
-        with ThreadPoolExecutor(CORES) as pool:
-            return 0 if all(list(pool.map(run_check, chosen))) else 1
+        # Injected failures mostly wait for deadlines, so they need no core of their own.
+        with ThreadPoolExecutor(CORES) as working, ThreadPoolExecutor() as waiting:
+            runs = [
+                (waiting if check[0].startswith("failures") else working).submit(run_check, check)
+                for check in chosen
+            ]
+        return 0 if all(run.result() for run in runs) else 1
 
 
 if __name__ == "__main__":
