@@ -43,6 +43,16 @@ def scrape(port):
         return []
 
 
+def top_reading(*pids):
+    """On a loaded machine, a process may answer too late for one reading."""
+
+    def attempt():
+        reading = json.loads(run("top", "--once", "--json", "--interval", 0.5).stdout)
+        return set(pids) <= {engine["pid"] for engine in reading["engines"]} and reading
+
+    return eventually(attempt)
+
+
 def values(found, series, **labels):
     return [s.value for s in found if s.name == series and labels.items() <= s.labels.items()]
 
@@ -88,9 +98,9 @@ def test_a_device_name_with_quotes_arrives_intact(tmp_path, make_node):
     writer.connect(target.address)
     writer.call(lambda here: here.peer.write(here.regions["kv"], here.peer.region("kv")).wait())
     assert nic in [entry["name"] for entry in writer.stats()["nics"]]
-    found = eventually(lambda: scrape(port))
-    assert values(found, "pyxfer_nic_sent_bytes_total", engine="writer", nic=nic) == [MIB]
-    reading = json.loads(run("top", "--once", "--json", "--interval", 0.1).stdout)
+    sent = "pyxfer_nic_sent_bytes_total"
+    assert eventually(lambda: values(scrape(port), sent, engine="writer", nic=nic)) == [MIB]
+    reading = top_reading(writer.pid)
     assert nic in [entry["name"] for entry in reading["nics"]]
 
 
@@ -146,7 +156,7 @@ def test_reports_go_only_to_the_same_user(make_node, name):
     def become(here, uid):
         os.geteuid = lambda: uid
 
-    assert visible()
+    eventually(visible)
     node.call(become, os.geteuid() + 1)
     assert not visible()
 
@@ -165,7 +175,7 @@ def test_top_shows_live_traffic(make_engine, node, name, stack):
     writer.start()
     stack.callback(writer.join)
     stack.callback(stop.set)
-    reading = json.loads(run("top", "--once", "--json", "--interval", 0.5).stdout)
+    reading = top_reading(os.getpid(), node.pid)
     (sender,) = (entry for entry in reading["engines"] if entry["name"] == name)
     (receiver,) = (entry for entry in reading["engines"] if entry["pid"] == node.pid)
     assert (sender["pid"], sender["peers"], sender["received_per_second"]) == (os.getpid(), 1, 0)
