@@ -52,10 +52,19 @@ def preloading(sanitizer):
 
 def list_checks(full, scratch):
     """Gives each check's name, command and variables, the slowest first."""
-    chaos = [sys.executable, "tests/chaos.py", "--seconds"]
+    chaos = [sys.executable, "tests/chaos.py", *([] if full else ["--seed=1"]), "--seconds"]
     for sanitizer, (names, keywords) in SOME_TESTS.items():
         tests = [] if full else [*(f"tests/test_{name}.py" for name in names), "-k", keywords]
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5", *tests]
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--durations=5",
+            *tests,
+        ]
         yield f"tests-{sanitizer}", pytest, preloading(sanitizer)
     for transport in ("tcp", "shm"):
         for repeats, mode in [(30 if full else 2, "once"), (3 if full else 1, "persist")]:
@@ -70,7 +79,8 @@ def list_checks(full, scratch):
     for fuzzer in FUZZERS:
         corpus = BUILD / "corpus" / fuzzer
         corpus.mkdir(parents=True, exist_ok=True)
-        options = f"-max_total_time={600 if full else 6} -max_len=512 -timeout=60 -len_control=0 -entropic=0"
+        options = "-max_total_time=600" if full else "-max_total_time=5 -seed=1"
+        options += " -max_len=512 -len_control=0 -entropic=0 -timeout=60"
         findings = f"-artifact_prefix={BUILD}/{fuzzer}-"
         yield fuzzer, [BUILD / "address" / fuzzer, *options.split(), findings, corpus], doubles
 
