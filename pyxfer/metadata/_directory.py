@@ -25,7 +25,7 @@ def join(engine: pyxfer.Engine, metadata: str | Store | None) -> Directory:
     if isinstance(metadata, Store):
         return _membership.Membership(engine, metadata, type(metadata).__name__)
     if not isinstance(metadata, str):
-        raise TypeError(
+        raise pyxfer.InvalidTypeError(
             "metadata must be a connection string, or a Store with get, swap, renew and names"
         )
     try:
@@ -43,6 +43,8 @@ def join(engine: pyxfer.Engine, metadata: str | Store | None) -> Directory:
 
 class Directory:
     """Peer to peer, where a peer is named by its address."""
+
+    names_only = False  # with a store: never take a target for an address
 
     def __init__(self, engine: pyxfer.Engine) -> None:
         self._engine_ref = weakref.ref(engine)

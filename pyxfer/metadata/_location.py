@@ -74,9 +74,14 @@ def parse(text: str) -> Location:
         raise ValueError(f"the scheme is {scheme!r}, but must be one of {', '.join(_SCHEMES)}")
     kind, tls, port = _SCHEMES[scheme]
     login, _, rest = rest.rpartition("@")
+    if re.search(r"(?i)[?&](namespace|\w+_file)=|@.*[,;]", login):
+        raise ValueError("give one login, before the first host, and write any other @ as %40")
     user, _, password = map(unquote, login.partition(":"))
     rest, _, query = rest.partition("?")
-    hosts, _, path = re.sub(f"(?i){scheme}://", "", rest).partition("/")
+    web = "https" if tls else "http"  # as in etcdctl's list of endpoints
+    hosts, _, path = re.sub(f"(?i)({scheme}|{web})://", "", rest).partition("/")
+    if path.startswith("/") and hosts.endswith(":"):
+        raise ValueError("an endpoint has another scheme; for TLS, use etcds, rediss or https")
     endpoints = [_endpoint(h.strip(), port) for h in re.split("[,;]", hosts) if h.strip()]
     path = path.strip().strip("/")
     if not endpoints:

@@ -45,6 +45,8 @@ class Membership(Directory):
         self._ttl: float = settings["peer_timeout"]
         self._own = Record(engine.name, engine.address, int(report["generation"]))
         self._store, self._label, self._close_store = store, label, close_store
+        # Where names are labels shaped like addresses, another engine may hold a label's port.
+        self.names_only = is_address(engine.name) and engine.name != engine.address
         self._pid = os.getpid()
         self._closed = threading.Event()
         self._joined = False
@@ -124,7 +126,8 @@ class Membership(Directory):
     def connect(self, target: str, timeout: float | None) -> pyxfer.Peer:
         name = target.strip()
         deadline = self._deadline(timeout)
-        if name in self._addresses or is_address(name):
+        may_be_address = is_address(name) and not self.names_only
+        if name in self._addresses or may_be_address:
             brief = time.monotonic() + self._patience(timeout, 4 * _PATIENCE)
             with contextlib.suppress(pyxfer.TimedOutError):
                 self._ask(functools.partial(self._look_up, name), brief)
@@ -132,8 +135,8 @@ class Membership(Directory):
             self._ask(functools.partial(self._look_up, name), deadline)
         if address := self._addresses.get(name):
             peer = self._engine._dial(address, name)
-        elif is_address(name):
-            peer = self._engine._dial(name, None)
+        elif may_be_address:
+            return self._engine._dial(name, None)
         else:
             raise pyxfer.NotFoundError(
                 f"{self._label} has no engine called {name!r}; if it is still starting, "
@@ -148,8 +151,8 @@ class Membership(Directory):
 
     def wait_for_peers(self, peers: int | Iterable[str], timeout: float | None) -> list[str]:
         deadline = self._deadline(timeout)
-        if isinstance(peers, int):
-            wanted, count = None, peers
+        if not isinstance(peers, Iterable):
+            wanted, count = None, _native.unsigned(peers, "the number of peers")
         else:
             wanted = {name.strip() for name in ([peers] if isinstance(peers, str) else peers)}
             count = len(wanted)
@@ -193,8 +196,10 @@ class Membership(Directory):
         if not lookup or lookup.done():
 
             def follow() -> None:
-                if record := self._look_up(name):
-                    peer._set_address(record.address)
+                # Kept in the future, an exception's traceback would keep the peer alive for ever.
+                with contextlib.suppress(Exception):
+                    if record := self._look_up(name):
+                        peer._set_address(record.address)
 
             lookup = self._lookups[peer] = self._keeper.submit(follow)
         futures.wait([lookup], patience)

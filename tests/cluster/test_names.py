@@ -4,8 +4,10 @@ import gc
 import os
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import pyxfer
@@ -147,6 +149,26 @@ def test_a_store_of_the_users_own(member):
     eventually(lambda: store.names() == ["a"])
     with pytest.raises(TypeError, match="get, swap, renew and names"):
         member("c", {})
+
+
+def test_a_label_is_never_dialled_as_an_address(member):
+    a, bystander = member("127.0.0.1:1", DictStore()), member("bystander", None)
+    with pytest.raises(pyxfer.NotFoundError):
+        a.engine.connect(bystander.engine.address)
+
+
+def test_a_failed_lookup_keeps_no_engine_alive(member):
+    store = DictStore()
+    engine, b = pyxfer.Engine("a", metadata=store), member("b", store)
+    assert engine.wait_for_peers(np.int64(1)) == ["b"]
+    held = [engine.connect("b")]
+    b.engine.close()
+    eventually(lambda: not held[0].connected)
+    store.get = lambda name: 1 / 0
+    assert not reaches(held.pop())
+    dropped = weakref.ref(engine)
+    del engine
+    eventually(lambda: (gc.collect(), dropped() is None)[1])
 
 
 def test_a_restart_on_the_same_port_does_not_mistake_itself_for_the_holder(member):

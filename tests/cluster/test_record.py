@@ -49,6 +49,7 @@ def test_anything_else_is_no_record(data):
         ("etcd://a:1,b:2", "etcd://a:1,b:2"),
         (" ETCD://a:1 , b;[::1]:3,\r\n", "etcd://a:1,b:2379,[::1]:3"),
         ("etcd://a:1,etcd://b:2/", "etcd://a:1,b:2"),
+        ("etcd://http://a:1,http://b:2", "etcd://a:1,b:2"),
         ("10.0.0.1:2379", "etcd://10.0.0.1:2379"),
         ("etcds://u:p@a", "etcds://a:2379"),
         ("redis://a", "redis://a:6379/0"),
@@ -62,10 +63,10 @@ def test_connection_strings(text, meaning):
     assert str(parse(text)) == meaning
 
 
-@pytest.mark.parametrize("password", ["p@s/s:w?rd#,", "p%40s%2Fs:w%3Frd%23%2C"])
+@pytest.mark.parametrize("password", [",p@s/s:w?rd#", "%2Cp%40s%2Fs:w%3Frd%23"])
 def test_a_password_may_be_escaped_or_not(password):
     location = parse(f"redis://me:{password}@host")
-    assert (location.user, location.password) == ("me", "p@s/s:w?rd#,")
+    assert (location.user, location.password) == ("me", ",p@s/s:w?rd#")
 
 
 def test_mooncakes_variables_fill_in_what_the_string_leaves_out(monkeypatch):
@@ -86,6 +87,9 @@ def test_mooncakes_variables_fill_in_what_the_string_leaves_out(monkeypatch):
         ("etcd://a:99999", "host:port"),
         ("etcd://::1", "IPv6"),
         ("etcd://a/cluster", "namespace=NAME"),
+        ("etcd://https://a:1", "another scheme"),
+        ("http://h/metadata?namespace=team@prod", "%40"),
+        ("etcd://u:hunter2@a,u:hunter2@b", "one login"),
         ("redis://a,b", "one host"),
         ("redis://a/first", "number"),
         ("http://a?password=hunter2", "no option 'password'"),
