@@ -8,7 +8,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 PIP := $(VENV)/bin/python -m pip install --quiet
 
 .NOTPARALLEL:
-.PHONY: demo test lint bench soak test-frameworks ptx install clean
+.PHONY: demo test lint proof bench soak test-frameworks ptx install clean
 
 demo: install
 	$(VENV)/bin/pyxfer demo $(ARGS)
@@ -24,6 +24,10 @@ lint: $(VENV)/.test-tools install
 	$(VENV)/bin/mypy
 	git ls-files '*.c' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 	find csrc -name '*.c' | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/wheel
+
+proof: $(VENV)/.test-tools install
+	tools/debian_packages.sh clang libclang-rt-dev llvm libibverbs-dev iproute2
+	$(VENV)/bin/python tests/proof/run.py $(ARGS)
 
 bench: $(VENV)/.bench-tools install
 	tools/debian_packages.sh ibverbs-providers
