@@ -1,6 +1,7 @@
 """Offsets, lengths and indexes as C arrays."""
 
 from array import array
+from mmap import mmap
 from typing import Any
 
 from pyxfer._native import ffi, unsigned
@@ -13,6 +14,8 @@ _from_buffer = ffi.from_buffer
 def uint64_array(values: Any, what: str) -> Any:
     """`values` as a uint64_t[] that keeps its memory alive. 64-bit arrays are not copied."""
     if isinstance(values, (list, tuple, range)):
+        if values and isinstance(values[0], bool):
+            raise InvalidTypeError(f"{what} must hold integers, not bool")
         converted = array("L")  # "Q", the constructor, NumPy and cffi are all slower
         try:
             converted.fromlist(values if isinstance(values, list) else list(values))
@@ -24,6 +27,10 @@ def uint64_array(values: Any, what: str) -> Any:
     import numpy
 
     if type(values) is not numpy.ndarray:
+        if hasattr(values, "mask") and isinstance(values, numpy.ndarray):
+            raise InvalidTypeError(f"{what} is a masked array: pass its compressed()")
+        if _is_raw_bytes(values):
+            raise InvalidTypeError(f"{what} is raw bytes: give their type with numpy.frombuffer()")
         values = numpy.asarray(values.cpu() if hasattr(values, "cpu") else values)
     kind = values.dtype.kind
     if values.ndim != 1:
@@ -36,6 +43,12 @@ def uint64_array(values: Any, what: str) -> Any:
     if values.itemsize != 8 or not (values.dtype.isnative and values.flags.aligned):
         values = values.astype(numpy.uint64)
     return _from_buffer(_UINT64_ARRAY, numpy.ascontiguousarray(values))
+
+
+def _is_raw_bytes(values: Any) -> bool:
+    if isinstance(values, memoryview):
+        return values.itemsize == 1
+    return isinstance(values, (bytes, bytearray, mmap))
 
 
 def is_scalar(value: Any) -> bool:

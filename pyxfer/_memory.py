@@ -55,15 +55,19 @@ def describe(source: Any) -> Memory:
         return _of_array(source, interface, numpy.dtype(interface["typestr"]))
     try:
         view = memoryview(source)
-    except (TypeError, BufferError):
-        if not hasattr(source, "__dlpack__"):
-            raise InvalidTypeError(
-                f"a {type(source).__name__} holds no memory to register: pass a NumPy array, a "
-                "torch tensor, a DLPack object or a buffer, or use register_address()"
-            ) from None
+    except (TypeError, ValueError, BufferError):
+        view = None
+    if hasattr(source, "__dlpack__"):
         from pyxfer._dlpack import describe_dlpack
 
-        return describe_dlpack(source)
+        memory = describe_dlpack(source)
+        # Before 1.0, DLPack had no way to say that memory is read-only.
+        return memory._replace(read_only=True) if view is not None and view.readonly else memory
+    if view is None:
+        raise InvalidTypeError(
+            f"a {type(source).__name__} holds no memory to register: pass a NumPy array, a "
+            "torch tensor, a DLPack object or a buffer, or use register_address()"
+        )
     return _of_buffer(view)
 
 

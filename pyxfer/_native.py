@@ -127,9 +127,12 @@ def deadline(timeout: float | None) -> float:
     """A `timeout` argument for C, where 0 takes the engine's setting."""
     if timeout is None:
         return 0.0
-    if not timeout > 0:
-        raise errors.InvalidError(f"timeout is {timeout}, but must be a positive number of seconds")
-    return timeout
+    try:
+        if timeout > 0:
+            return timeout
+    except TypeError:
+        raise errors.InvalidTypeError(f"timeout is {timeout!r}, but must be a number") from None
+    raise errors.InvalidError(f"timeout is {timeout}, but must be a positive number of seconds")
 
 
 def wait(call: Callable[[float], int], timeout: float | None) -> int:

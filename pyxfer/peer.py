@@ -78,8 +78,12 @@ def _options(
     request: int | None = None,
     more: bool = False,
     after: object = None,
+    **unknown: object,
 ) -> tuple[Any, Any]:
     """A pyxfer_options, and the buffer that it points to."""
+    if unknown:
+        known = ", ".join(Options.__annotations__)
+        raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")
     options = _new(_OPTIONS, (_OPTIONS_SIZE, 0, _native.deadline(timeout)))
     if notify is not None:
         try:
@@ -167,7 +171,7 @@ class Peer:
         """Ask the peer for a region. With a `timeout`, wait that long for it to be registered."""
         c_name, info = encode(name, "the region's name"), _native.struct("pyxfer_region_info")
         end, pause = time.monotonic() + (timeout or 0), 0.001
-        self.ping(timeout).wait()
+        self.ping(timeout or None).wait()
         while True:
             status = lib.pyxfer_peer_find_region(self._handle, c_name, info)
             if status != lib.PYXFER_NOT_FOUND or time.monotonic() >= end:

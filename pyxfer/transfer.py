@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pyxfer import _native
 from pyxfer._native import PENDING, SLICE, check, ffi, lib, text
-from pyxfer.errors import Error, InvalidError
+from pyxfer.errors import Error, InvalidError, InvalidTypeError
 
 if TYPE_CHECKING:
     from pyxfer.engine import Engine
@@ -148,6 +148,8 @@ def wait_any(transfers: Iterable[_Self], timeout: float | None = None) -> _Self 
     waiting = list(transfers)
     if not waiting:
         raise InvalidError("there are no transfers to wait for")
+    if not all(isinstance(transfer, _Operation) for transfer in waiting):
+        raise InvalidTypeError("only transfers and arrivals can be waited for")
     handles = ffi.new("pyxfer_transfer *[]", [transfer._handle for transfer in waiting])
     index = ffi.new("size_t *")
     status = _native.wait(

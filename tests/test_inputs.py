@@ -90,6 +90,15 @@ def test_torch_tensors_and_dlpack(engine, ends, torch, dtype, wrap):
     assert not raw[0].any() and not raw[2].any()
 
 
+def test_dlpack_gives_the_shape_of_what_is_also_a_buffer():
+    class Both(bytes):
+        def __dlpack__(self):
+            return np.zeros((2, 3), np.float32).__dlpack__()
+
+    memory = _memory.describe(Both(24))
+    assert (memory.shape, memory.dtype, memory.read_only) == ((2, 3), "float32", True)
+
+
 def test_parameters_and_inference_tensors(engine, ends, torch):
     weights = torch.nn.Parameter(torch.zeros(NBYTES // 4))
     check_round_trip(engine, ends, weights, lambda: weights.detach().numpy())
@@ -245,7 +254,11 @@ def test_wide_arrays_are_not_copied(dtype):
         ((np.array([True, False]), [0, 8], 8), "integers, not bool"),
         (([0, 8], [0, 8], 8.0), "lengths must be an integer"),
         ((np.zeros((2, 1), int), [0, 8], 8), "one dimension"),
-        ((bytes(16), [0, 8], 8), "one dimension"),
+        ((bytes(2), [0, 8], 8), "raw bytes"),
+        ((bytearray(2), [0, 8], 8), "raw bytes"),
+        ((memoryview(bytes(2)), [0, 8], 8), "raw bytes"),
+        (([True, False], [0, 8], 8), "integers, not bool"),
+        ((np.ma.array([0, 8], mask=[0, 1]), [0, 8], 8), "masked"),
         (({0, 8}, [0, 8], 8), "one dimension"),
         ((0, [0, 8], 8), "local_offsets must be a list"),
         ((0, 0, [8, 8]), "lengths must be an integer"),
@@ -268,6 +281,8 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
     for options, message in [
         ({"timeout": 0}, "positive"),
         ({"timeout": float("nan")}, "positive"),
+        ({"timeout": "1"}, "must be a number"),
+        ({"timeuot": 1}, "no option 'timeuot'; there are: timeout"),
         ({"notify": "text"}, "must be bytes"),
         ({"request": -1}, "request is -1"),
         ({"request": "id"}, "request must be an integer"),
@@ -276,8 +291,6 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
     ]:
         with pytest.raises(pyxfer.InvalidError, match=message):
             peer.write(local, remote, **options)
-    with pytest.raises(TypeError, match="timeuot"):
-        peer.write(local, remote, timeuot=1)
     with pytest.raises(TypeError, match="not RemoteRegion and Region"):
         peer.read(remote, local)
     with pytest.raises(pyxfer.InvalidError, match="local_stride is -8"):

@@ -191,6 +191,7 @@ def test_a_region_can_be_waited_for(node, peer):
     later.join()
     with pytest.raises(pyxfer.NotFoundError):
         peer.region("never", timeout=0.5)
+    assert peer.region("late", timeout=0).name == "late"
 
 
 def test_an_engine_reaches_itself(engine):

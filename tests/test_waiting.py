@@ -31,7 +31,7 @@ def test_wait_any_gives_whichever_ends(engine, target, peer):
     assert pyxfer.wait_any(waiting) is waiting.pop(1)
     threading.Timer(0.15, waiting[2].revoke).start()
     assert isinstance(pyxfer.wait_any(iter(waiting)).exception(), pyxfer.RevokedError)
-    for bad in ([], [waiting[0], target.expect(5)]):
+    for bad in ([], [1], [waiting[0], target.expect(5)]):
         with pytest.raises(pyxfer.InvalidError):
             pyxfer.wait_any(bad)
 
