@@ -9,11 +9,13 @@
 /* The wire works on one part of a buffer while the GPU works on another. */
 #define FIRST_SENT_PART (512 * KIB)
 #define RECEIVED_PART MIB
+#define LEAST_REPACKED (64 * KIB)
 
 /* Bytes that were packed and that the pipe has not taken yet. */
 struct staging {
     uint64_t ticket;
     struct iovec unsent;
+    size_t taken; /* by the pipe, of what was last packed */
 };
 
 static struct copier *take(struct devices *devices, const struct spans *spans, uint64_t ticket,
@@ -87,8 +89,11 @@ ssize_t staging_send(struct devices *devices, struct staging **staging, struct p
         return -1;
     ssize_t sent = 0;
     if (copier->ticket != state.ticket) {
-        size_t bytes = MIN(spans->bytes, COPIER_BUFFER_BYTES);
-        state = (struct staging){copier->ticket, {copier->buffer, bytes}};
+        /* Once a buffer has been lost, pack little more than the pipe takes, or pipes that
+         * outnumber the buffers would keep the GPU packing bytes that are thrown away. */
+        size_t most = *staging ? MAX(2 * state.taken, LEAST_REPACKED) : COPIER_BUFFER_BYTES;
+        size_t bytes = MIN(spans->bytes, MIN(most, COPIER_BUFFER_BYTES));
+        state = (struct staging){copier->ticket, {copier->buffer, bytes}, 0};
         sent = pack(copier, pipe, spans, bytes);
     }
     if (sent >= 0 && copier_finish(copier)) {
@@ -100,11 +105,24 @@ ssize_t staging_send(struct devices *devices, struct staging **staging, struct p
         return -1;
 
     spans_skip(spans, (size_t)sent);
-    if (!keep)
+    if (!spans->bytes)
         staging_abandon(devices, staging);
     else if (*staging || (*staging = malloc(sizeof **staging))) /* or else it is packed again */
-        **staging = (struct staging){state.ticket, after(state.unsent, (size_t)sent)};
+        **staging = (struct staging){keep ? state.ticket : 0, after(state.unsent, (size_t)sent),
+                                     state.taken + (size_t)sent};
     return sent;
+}
+
+/* Receives some of `room`, lists its copies, and moves `room` past it. Returns as pump() does. */
+static ssize_t receive_part(struct copier *copier, struct pipe *pipe, struct cursor *cursor,
+                            struct iovec *room)
+{
+    struct iovec part = {room->iov_base, MIN(room->iov_len, RECEIVED_PART)};
+    ssize_t received = pump(pipe->ops->receive, pipe, part);
+    part.iov_len = (size_t)MAX(received, 0);
+    list_copies(copier, cursor, part, false);
+    *room = after(*room, part.iov_len);
+    return received;
 }
 
 ssize_t staging_receive(struct devices *devices, struct staging **staging, struct pipe *pipe,
@@ -115,16 +133,17 @@ ssize_t staging_receive(struct devices *devices, struct staging **staging, struc
     if (!copier)
         return -1;
     struct cursor cursor = {spans->next, 0};
-    size_t wanted = MIN(spans->bytes, COPIER_BUFFER_BYTES), received = 0;
-    ssize_t more = 0;
-    do {
-        struct iovec part = {copier->buffer + received, MIN(wanted - received, RECEIVED_PART)};
-        more = pump(pipe->ops->receive, pipe, part);
-        part.iov_len = (size_t)MAX(more, 0);
-        list_copies(copier, &cursor, part, false);
+    size_t wanted = MIN(spans->bytes, COPIER_BUFFER_BYTES);
+    struct iovec room = {copier->buffer, wanted};
+    ssize_t more = 1;
+    while (room.iov_len && more > 0) {
+        more = receive_part(copier, pipe, &cursor, &room);
         copier_launch(copier);
-        received += part.iov_len;
-    } while (more > 0 && received < wanted);
+    }
+    /* A busy GPU makes a launch wait. The wire goes on meanwhile, and fills the last launch. */
+    while (room.iov_len && more >= 0 && copier_is_busy(copier))
+        more = receive_part(copier, pipe, &cursor, &room);
+    size_t received = wanted - room.iov_len;
     if (copier_return(copier, false, &pipe->error) || more < 0)
         return -1;
     spans_skip(spans, received);

@@ -36,7 +36,8 @@ def environment(pci=("0000:3b:00.0", "0000:5e:00.0"), allocator="default", witho
     `allocator` is the torch allocator whose memory cuMemAlloc imitates: default, expandable or
     async. `without` names what the host lacks: dmabuf, jit (for PTX), p2p (between GPUs), ordering
     (of a NIC's writes, which then need a flush), descriptors (for expandable memory), primary
-    (allocations are then in some other context), isolation (a process can open its own handles).
+    (allocations are then in some other context), isolation (a process can open its own handles),
+    routing (a GPU reads zeros from another, with no error).
     """
     paths = [str(library().parent), os.environ.get("LD_LIBRARY_PATH")]
     return {

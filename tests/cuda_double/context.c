@@ -37,8 +37,8 @@ void tally(const char *name, long change)
     counter(name)->value += change;
 }
 
-/* How often a call was made, how many "blocks" were launched, or how many "contexts", "mappings",
- * "streams", "events", "handles" or "pinned" bytes exist. */
+/* How often a call was made, how many "blocks" were launched or bytes "copied", or how many
+ * "contexts", "mappings", "streams", "events", "handles" or "pinned" bytes exist. */
 long double_count(const char *name)
 {
     pthread_mutex_lock(&lock);

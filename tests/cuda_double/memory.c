@@ -123,6 +123,10 @@ char *reach(CUcontext context, CUdeviceptr address, size_t bytes)
         bool a_legal_address = block && block->access & 1U << context->index;
         REQUIRE(a_legal_address);
     }
+    static _Alignas(16) char zeros[MIB];
+    if (block && block->kind >= OPENED && block->backing.gpu_index != context->index &&
+        lacks("routing") && bytes <= MIB / 2)
+        return zeros + address % 16;
     return (char *)address + (block && block->kind == PINNED ? 0 : ARENA);
 }
 
@@ -441,6 +445,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 {
     BEGIN(NO_CAPTURE);
-    REQUIRE(size == CHUNK);
-    return drop(find_exactly(address, MAPPED));
+    REQUIRE(size && size % CHUNK == 0);
+    for (size_t at = 0; at < size; at += CHUNK)
+        drop(find_exactly(address + at, MAPPED));
+    return CUDA_SUCCESS;
 }

@@ -104,6 +104,7 @@ static void run_kernel(CUcontext context, const struct work *work)
     memcpy(moves, reach(context, work->from, work->count * sizeof *moves),
            work->count * sizeof *moves);
     for (struct move *move = moves; move < moves + work->count; move++) {
+        tally("copied", (long)move->bytes);
         move->to = (uintptr_t)reach(context, move->to, move->bytes);
         move->from = (uintptr_t)reach(context, move->from, move->bytes);
     }
@@ -118,6 +119,7 @@ static void run_kernel(CUcontext context, const struct work *work)
 
 static void perform(CUcontext context, const struct work *work)
 {
+    tally("copied", work->kind == COPY ? (long)work->count : 0);
     switch (work->kind) {
     case COPY:
         memmove(reach(context, work->to, work->count), reach(context, work->from, work->count),
@@ -218,6 +220,8 @@ CUresult cuStreamQuery(CUstream stream)
     stream = resolve(stream);
     if (stream->capturing)
         return spoil(stream);
+    stream->wanted = stream->queued;
+    pthread_cond_broadcast(&progress);
     return is_reached(end_of(stream)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

@@ -35,13 +35,13 @@ static void open_transport(void)
     MUST(!ops->open(&context, &transport, &failure) && !lender_open(&home.lender, &failure));
 }
 
-/* A region at the start of a larger allocation. */
+/* A region inside a larger allocation. */
 static struct memory make_region(const char *allocator)
 {
     char *address = NULL;
     setenv("CUDA_DOUBLE_ALLOCATOR", allocator, 1);
     MUST(!(int)DRIVER_CALL(cuMemAlloc_v2)(&address, 2 * MIB));
-    struct memory memory = {.address = address, .length = REGION_BYTES};
+    struct memory memory = {.address = address + REGION_BYTES, .length = REGION_BYTES};
     MUST(!memory_locate(memory.address, memory.length, &memory.place, &failure));
     MUST(!ops->attach(transport, &memory, &failure));
     return memory;

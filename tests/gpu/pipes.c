@@ -15,15 +15,15 @@ static void try_case(const char *name, struct memory *from, struct memory *to)
     if (!strcmp(name, "before the start"))
         source.iov_base = from->address - 8;
     if (!strcmp(name, "region past its allocation"))
-        lendable->share.span = lendable->share.length = lendable->share.span + 1;
+        lendable->share.length = ++lendable->share.span - lendable->share.offset;
     if (!strcmp(name, "address from another process"))
         lendable->share.sharing = SHARED_BY_ADDRESS;
     from = strcmp(name, "frame for payload") ? from : NULL;
     to = strcmp(name, "payload for frame") ? to : NULL;
     MUST(move(sender, from, from ? source : frame, false) == 16);
+    long (*count)(const char *) = DRIVER_CALL(double_count), by_sender = count("cuMemcpyAsync");
     ssize_t received = move(receiver, to, to ? destination : frame, false);
-    long (*count)(const char *) = DRIVER_CALL(double_count);
-    printf("%ld copies, %s\n", count("cuMemcpyAsync") + count("cuLaunchKernel"),
+    printf("%ld copies, %s\n", count("cuMemcpyAsync") - by_sender + count("cuLaunchKernel"),
            received == 16 ? "received" : receiver->error.message);
 }
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import sys
 import threading
 import types
+from collections import namedtuple
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -164,6 +166,39 @@ def test_a_forked_child_of_a_gpu_process_can_use_host_memory(make_pair):
 
     assert initiator.call(fork, target.address) == 0
     assert initiator.move("read", "kv", "kv") == ["cuda"]
+
+
+def test_a_tensor_asks_torch_for_its_stream_unless_told_not_to(make_pair):
+    initiator, target = make_pair(MIB, double={})
+
+    def write(here):
+        """Just enough of torch for a tensor in the double's memory."""
+        space, stream = types.SimpleNamespace, here.gpu.stream()
+        address, remote = here.gpu.allocate(MIB), here.peer.region("kv")
+
+        class Tensor:
+            device, layout, dtype = (
+                namedtuple("device", "type")("cuda"),
+                "torch.strided",
+                "torch.uint8",
+            )
+            shape, is_cuda = (MIB,), True
+
+            def __getattr__(self, method):
+                return lambda: {"data_ptr": address, "element_size": 1, "stride": (1,)}.get(method)
+
+        cuda = space(current_stream=lambda device: space(cuda_stream=stream.value))
+        sys.modules["torch"] = space(Tensor=Tensor, cuda=cuda)
+        region = here.engine.register(Tensor())
+        release = here.gpu.fill_later(stream, address, MIB, 7)
+        transfer = here.peer.write(region, remote)
+        here.peer.write(region, remote, after=False).wait()
+        assert not transfer.wait(0.05)
+        release()
+        transfer.wait()
+
+    initiator.call(write)
+    assert (target.memory("kv") == 7).all()
 
 
 def test_torch_tensors_follow_the_current_stream(make_pair, allocator):

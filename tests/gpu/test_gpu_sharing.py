@@ -90,9 +90,10 @@ def test_more_chunks_than_a_process_may_have_open_files(make_node):
         (("0,1", "1,0"), ["p2p"], "shm"),
         (("0", "1"), [], "cuda"),
         (("0", "1"), ["p2p"], "shm"),
+        (("0,1", "1,0"), ["routing"], "shm"),
         (("1", "1,0"), ["p2p"], "cuda"),
     ],
-    ids=["peers", "no peer access", "hidden", "hidden, no peer access", "one GPU"],
+    ids=["peers", "no peer access", "hidden", "hidden, no peer access", "bad IOMMU", "one GPU"],
 )
 def test_gpu_0_of_each_process_is_known_by_uuid(make_pair, allocator, visible, without, expected):
     first, second = ({"env": {"CUDA_VISIBLE_DEVICES": devices}} for devices in visible)

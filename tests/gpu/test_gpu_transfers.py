@@ -138,7 +138,7 @@ def test_copy_engines_stand_in_when_the_ptx_cannot_load(make_pair, transports, c
 
 
 def test_frozen_peers_cannot_keep_the_only_buffer(make_node):
-    sender = make_node(transports="shm", gpu_buffers=1)
+    sender = make_node(transports="shm", gpu_buffers=1, double={})
     sender.register("kv", 12 * MIB, seed=1)
     *frozen, lively = receivers = [make_node(transports="shm") for _ in range(3)]
     for receiver in receivers:
@@ -165,6 +165,7 @@ def test_frozen_peers_cannot_keep_the_only_buffer(make_node):
     sender.call(lambda here: [transfer.wait() for transfer in here.transfers])
     for receiver in *frozen, lively:
         assert np.array_equal(receiver.memory("kv"), pattern(12 * MIB, 1))
+    assert sender.count("copied") < 3 * sender.stats()["counters"]["bytes_sent"]
 
 
 @pytest.mark.parametrize(

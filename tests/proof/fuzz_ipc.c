@@ -22,8 +22,9 @@ static void forge_note(struct reader *in)
     const struct lendable *lendable = sources[choose(in, 2)].attachments[0];
     struct note note = {.kind = choose(in, 6), .id = choose(in, 4), .number = choose_number(in)};
     note.share = lendable->share;
-    uint64_t *members[] = {&note.share.sharing, &note.share.base, &note.share.span,
-                           &note.share.offset, &note.share.length};
+    uint64_t *members[] = {&note.share.sharing,      &note.share.base,   &note.share.span,
+                           &note.share.offset,       &note.share.length, &note.share.sample.offset,
+                           &note.share.sample.length};
     for (unsigned changes = choose(in, 4); changes; changes--)
         *members[choose(in, LENGTH(members))] = choose_number(in);
     int fd = -1;

@@ -61,6 +61,8 @@ static CUresult make_copiers(struct copier_pool *pool, size_t count)
     if (result != CUDA_SUCCESS)
         return result;
     pool->pinned = pinned;
+    int least = 0, greatest = 0;
+    cuda.cuCtxGetStreamPriorityRange(&least, &greatest);
     while (pool->count < count && result == CUDA_SUCCESS) {
         char *buffer = pool->pinned + pool->count * share;
         struct copier *copier = &pool->copiers[pool->count];
@@ -71,7 +73,7 @@ static CUresult make_copiers(struct copier_pool *pool, size_t count)
                                   .moves = (struct move *)(buffer + COPIER_BUFFER_BYTES)};
         list_append(&pool->idle, &copier->in_pool);
         pool->count++;
-        result = gpu_create_stream(&copier->stream);
+        result = cuda.cuStreamCreateWithPriority(&copier->stream, CU_STREAM_NON_BLOCKING, greatest);
         if (result == CUDA_SUCCESS)
             result = cuda.cuEventCreate(&copier->mark, CU_EVENT_DISABLE_TIMING);
     }
@@ -207,6 +209,11 @@ void copier_launch(struct copier *copier)
     copier->running = true;
     note(copier, cuda.cuLaunchKernel(copier->pool->kernel, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0,
                                      copier->stream, arguments, NULL));
+}
+
+bool copier_is_busy(const struct copier *copier)
+{
+    return copier->running && cuda.cuStreamQuery(copier->stream) == CUDA_ERROR_NOT_READY;
 }
 
 void copier_mark(struct copier *copier)

@@ -46,6 +46,9 @@ void copier_add(struct copier *copier, CUdeviceptr to, CUdeviceptr from, size_t 
 /* Starts what was listed, without waiting. */
 void copier_launch(struct copier *copier);
 
+/* Whether copies that were started are still under way. */
+bool copier_is_busy(const struct copier *copier);
+
 /* copier_reach_mark() waits for what was listed before copier_mark(), and copier_finish() for all.
  * Both return false if a copy has failed. */
 void copier_mark(struct copier *copier);

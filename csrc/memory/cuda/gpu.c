@@ -129,10 +129,3 @@ void gpu_leave(CUstreamCaptureMode mode)
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
     cuda.cuCtxPopCurrent_v2(&context);
 }
-
-CUresult gpu_create_stream(CUstream *stream)
-{
-    int least = 0, greatest = 0;
-    cuda.cuCtxGetStreamPriorityRange(&least, &greatest);
-    return cuda.cuStreamCreateWithPriority(stream, CU_STREAM_NON_BLOCKING, greatest);
-}

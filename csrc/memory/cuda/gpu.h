@@ -32,6 +32,3 @@ uint64_t pointer_attribute(CUdeviceptr address, CUpointer_attribute attribute); 
 pyxfer_status gpu_enter(struct gpu *gpu, CUstreamCaptureMode *mode, struct error *error);
 pyxfer_status gpu_enter_context(CUcontext context, CUstreamCaptureMode *mode, struct error *error);
 void gpu_leave(CUstreamCaptureMode mode);
-
-/* Makes a stream that neither waits for the application's nor queues behind them. */
-CUresult gpu_create_stream(CUstream *stream);

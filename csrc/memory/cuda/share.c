@@ -1,6 +1,7 @@
 #include "memory/cuda/share.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define MAP_ACTION "map the peer's GPU memory"
@@ -59,6 +60,17 @@ pyxfer_status share_export(const struct memory *memory, struct share *share, str
         return error->status;
     close(fd);
     return PYXFER_OK;
+}
+
+void share_take_sample(struct share *share, struct copier *copier, struct iovec span)
+{
+    struct sample *sample = &share->sample;
+    sample->offset = (uintptr_t)span.iov_base - share->base - share->offset;
+    sample->length = MIN(span.iov_len, sizeof sample->bytes);
+    copier_add(copier, (uintptr_t)copier->buffer, (uintptr_t)span.iov_base, sample->length);
+    copier_finish(copier);
+    memcpy(sample->bytes, copier->buffer, sample->length);
+    memcpy(sample->uuid, copier->gpu->place.uuid, sizeof sample->uuid);
 }
 
 static uint64_t mapped_bytes(const struct import *import)
@@ -156,6 +168,38 @@ pyxfer_status import_address(struct import *import, const struct gpu *gpu, CUdev
     return PYXFER_OK;
 }
 
+pyxfer_status import_check_sample(const struct import *import, struct copier *copier,
+                                  CUdeviceptr address, struct error *error)
+{
+    const struct sample *sample = &import->share.sample;
+    size_t length = MIN(sample->length, sizeof sample->bytes), half = length / 2;
+    if (!length || !memcmp(sample->uuid, copier->gpu->place.uuid, sizeof sample->uuid))
+        return PYXFER_OK;
+    if (sample->offset > import->share.length || length > import->share.length - sample->offset)
+        return error_set(error, PYXFER_INVALID, "the peer sampled bytes outside its own region");
+    /* In two pieces, so that the kernel reads them. */
+    CUdeviceptr to = (uintptr_t)copier->buffer, from = address + sample->offset;
+    copier_add(copier, to, from, length - half);
+    if (half)
+        copier_add(copier, to + length - half, from + length - half, half);
+    if (copier_finish(copier) && !memcmp(copier->buffer, sample->bytes, length))
+        return PYXFER_OK;
+    return error_set(error, PYXFER_DEVICE,
+                     "GPU %s reads wrong bytes from the peer's GPU: check the host's IOMMU and "
+                     "PCIe ACS settings",
+                     copier->gpu->place.pci);
+}
+
+/* Unmapping may wait for the GPU, so it is done in one call where the driver allows that. */
+static void unmap_chunks(const struct import *import)
+{
+    if (!import->chunk_count ||
+        cuda.cuMemUnmap(import->reservation, mapped_bytes(import)) == CUDA_SUCCESS)
+        return;
+    for (uint64_t chunk = 0, at = 0; chunk < import->chunk_count; at = import->chunk_ends[chunk++])
+        cuda.cuMemUnmap(import->reservation + at, import->chunk_ends[chunk] - at);
+}
+
 void import_close(struct import *import)
 {
     CUstreamCaptureMode mode;
@@ -168,9 +212,7 @@ void import_close(struct import *import)
         }
     }
     if (import->reservation && !gpu_enter(gpu_in_use(), &mode, &ignored)) {
-        for (uint64_t chunk = 0, at = 0; chunk < import->chunk_count;
-             at = import->chunk_ends[chunk++])
-            cuda.cuMemUnmap(import->reservation + at, import->chunk_ends[chunk] - at);
+        unmap_chunks(import);
         cuda.cuMemAddressFree(import->reservation, import->share.span);
         gpu_leave(mode);
     }

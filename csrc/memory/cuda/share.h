@@ -1,12 +1,19 @@
 /* GPU memory in two processes at once: one exports it, and the other imports it. */
 #pragma once
 
-#include "memory/cuda/gpu.h"
+#include "memory/cuda/copier.h"
 
 enum sharing {
     SHARED_BY_HANDLE,  /* cudaMalloc's memory: one IPC handle names the whole allocation */
     SHARED_BY_CHUNKS,  /* the virtual-memory API's: a file descriptor for each mapping */
     SHARED_BY_ADDRESS, /* the importer is the same process, which cannot open its own exports */
+};
+
+/* Some bytes of the memory, as their own GPU reads them. A wrong IOMMU or ACS setting can make
+ * another GPU read other bytes, with no error from the driver. */
+struct sample {
+    uint64_t offset, length;
+    uint8_t uuid[16], bytes[64];
 };
 
 /* What an importer is told. The memory is `length` bytes at `offset` in a span that starts at
@@ -15,10 +22,14 @@ struct share {
     uint64_t sharing;
     uint64_t base, span, offset, length;
     CUipcMemHandle handle;
+    struct sample sample;
 };
 
 /* Finds out by trying how memory can be shared. Errors: DEVICE, with the reason. */
 pyxfer_status share_export(const struct memory *memory, struct share *share, struct error *error);
+
+/* Samples the start of a span. A failure shows when the copier is returned. */
+void share_take_sample(struct share *share, struct copier *copier, struct iovec span);
 
 /* Exports the chunk that starts `at` bytes into the span, as a descriptor to close(). */
 pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd, uint64_t *bytes,
@@ -27,6 +38,8 @@ pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd
 /* Another process's memory in this one. Fill in `share`, which is untrusted, and zero the rest. */
 struct import {
     struct share share;
+    uint64_t sampled_for; /* the record whose first bytes the sample holds, which then stay as they
+                             are */
     CUdeviceptr reservation;
     uint64_t *chunk_ends; /* in the span, of those mapped so far */
     size_t chunk_count;
@@ -40,6 +53,10 @@ bool import_is_whole(const struct import *import);
 /* Gives the address at which `gpu`, which is entered, can read all `share.length` bytes. */
 pyxfer_status import_address(struct import *import, const struct gpu *gpu, CUdeviceptr *address,
                              struct error *error);
+
+/* Checks that the copier's GPU, if it is another, reads the sample right at `address`. */
+pyxfer_status import_check_sample(const struct import *import, struct copier *copier,
+                                  CUdeviceptr address, struct error *error);
 
 /* No copy may be using it. */
 void import_close(struct import *import);

@@ -151,7 +151,8 @@ static pyxfer_status query_stream(CUstream stream, struct error *error)
 static CUresult follow_event(CUevent ours, CUevent theirs)
 {
     CUstream stream = NULL;
-    CUresult result = gpu_create_stream(&stream);
+    /* Not at the copiers' priority, where its wait could sit in a hardware queue of theirs. */
+    CUresult result = cuda.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
     if (result != CUDA_SUCCESS)
         return result;
     result = cuda.cuStreamWaitEvent(stream, theirs, 0);

@@ -20,9 +20,9 @@
 #define SOCKET_BYTES (16 << 10)
 
 enum note_kind {
-    NOTE_LEND,    /* with `share` */
+    NOTE_LEND,    /* with `share`; `number` records of references were sent before it */
     NOTE_CHUNK,   /* with a descriptor, and its bytes in `number` */
-    NOTE_RECALL,  /* `number` records of references were sent before it */
+    NOTE_RECALL,  /* with the same kind of `number` */
     NOTE_RETURN,  /* it is unmapped */
     NOTE_REFUSAL, /* the pipe is closing, and `reason` says what the driver refused */
 };
@@ -226,7 +226,7 @@ void ledger_close(struct ledger *ledger, const struct error *failure)
 static struct loan *start_loan(struct ledger *ledger, const struct lendable *lendable,
                                struct error *error)
 {
-    struct note note = {.kind = NOTE_LEND, .id = lendable->id};
+    struct note note = {.kind = NOTE_LEND, .id = lendable->id, .number = ledger->records_sent};
     note.share = lendable->share;
     if (ledger->pid == getpid())
         note.share.sharing = SHARED_BY_ADDRESS;
@@ -292,6 +292,11 @@ pyxfer_status ledger_lend(struct ledger *ledger, const struct lendable *lendable
     return PYXFER_OK;
 }
 
+bool ledger_has_lent(const struct ledger *ledger, uint64_t id)
+{
+    return find_loan(ledger, id);
+}
+
 bool ledger_is_blocked(const struct ledger *ledger)
 {
     return ledger->blocked;
@@ -305,7 +310,7 @@ static pyxfer_status borrow(struct ledger *ledger, const struct note *note, stru
         return violation(error, "an address in another process");
     struct debt *debt = malloc(sizeof *debt);
     if (debt)
-        *debt = (struct debt){.id = note->id, .import.share = note->share};
+        *debt = (struct debt){.id = note->id, .import = {note->share, note->number}};
     if (!debt || !map_add(&ledger->debt_index, &debt->id)) {
         free(debt);
         return error_no_memory(error);

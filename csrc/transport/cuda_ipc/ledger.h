@@ -45,6 +45,7 @@ void ledger_close(struct ledger *ledger, const struct error *failure);
  * PENDING asks for another call: at once unless ledger_is_blocked(). */
 pyxfer_status ledger_lend(struct ledger *ledger, const struct lendable *lendable,
                           struct error *error);
+bool ledger_has_lent(const struct ledger *ledger, uint64_t id);
 bool ledger_is_blocked(const struct ledger *ledger);
 
 /* Reads the peer's notes, and sends ours. Gives PENDING if more are waiting. */

@@ -125,6 +125,29 @@ static uint8_t *add_record(struct ipc_pipe *self, struct record record, size_t f
     return following ? writer_extend(&self->output, following) : NULL;
 }
 
+static struct copier *take_copier(struct ipc_pipe *self, const struct memory *memory)
+{
+    struct copier_pool *pool =
+        device_copiers(self->home->devices, &memory->place, &self->pipe.error);
+    return pool ? copier_take(pool, 0, &self->pipe.error) : NULL;
+}
+
+/* Acts as ledger_lend() does. `first` is the first span that the record will refer to. */
+static pyxfer_status lend(struct ipc_pipe *self, const struct memory *memory, struct iovec first)
+{
+    struct error *error = &self->pipe.error;
+    const struct lendable *lendable = memory->attachments[self->home->slot];
+    if (ledger_has_lent(self->ledger, lendable->id) || ledger_is_blocked(self->ledger))
+        return ledger_lend(self->ledger, lendable, error);
+    struct lendable sampled = *lendable;
+    struct copier *copier = take_copier(self, memory);
+    if (!copier)
+        return error->status;
+    share_take_sample(&sampled.share, copier, first);
+    return copier_return(copier, false, error) ? error->status
+                                               : ledger_lend(self->ledger, &sampled, error);
+}
+
 static int add_references(struct ipc_pipe *self, struct spans *spans)
 {
     if (!self->ledger)
@@ -137,7 +160,7 @@ static int add_references(struct ipc_pipe *self, struct spans *spans)
             error_set(&self->pipe.error, PYXFER_NO_PATH, "this GPU memory cannot be shared");
             return -1;
         }
-        pyxfer_status status = ledger_lend(self->ledger, lendable, &self->pipe.error);
+        pyxfer_status status = lend(self, group->memory, *spans->next);
         if (status)
             return status == PYXFER_PENDING ? 0 : -1;
         size_t count = MIN((size_t)(group->end - spans->next), spans->count);
@@ -236,7 +259,7 @@ struct source {
     uint64_t length;
 };
 
-static int find_source(struct ipc_pipe *self, const struct copier *copier, struct source *source)
+static int find_source(struct ipc_pipe *self, struct copier *copier, struct source *source)
 {
     struct import *import = NULL;
     struct error *error = &self->pipe.error;
@@ -244,7 +267,10 @@ static int find_source(struct ipc_pipe *self, const struct copier *copier, struc
     if (status)
         return status == PYXFER_PENDING ? 0 : -1;
     source->length = import->share.length;
-    return import_address(import, copier->gpu, &source->address, error) ? -1 : 1;
+    bool checks = !import->spans[copier->gpu->ordinal] && import->sampled_for == self->records_done;
+    if (import_address(import, copier->gpu, &source->address, error))
+        return -1;
+    return checks && import_check_sample(import, copier, source->address, error) ? -1 : 1;
 }
 
 /* These three take from the current record, and return 1 for progress, 0, or -1. This one copies
@@ -316,12 +342,8 @@ static ssize_t ipc_receive(struct pipe *pipe, struct spans *spans)
     if (ready <= 0)
         return ready;
     struct copier *copier = NULL;
-    if (spans->on_device) {
-        struct copier_pool *pool =
-            device_copiers(self->home->devices, &spans->groups->memory->place, &pipe->error);
-        if (!pool || !(copier = copier_take(pool, 0, &pipe->error)))
-            return -1;
-    }
+    if (spans->on_device && !(copier = take_copier(self, spans->groups->memory)))
+        return -1;
     ssize_t received = take_records(self, spans, copier);
     if (copier && copier_return(copier, false, &pipe->error))
         return -1;
