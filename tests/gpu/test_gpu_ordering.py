@@ -175,10 +175,11 @@ def test_a_tensor_asks_torch_for_its_stream_unless_told_not_to(make_pair):
         """Just enough of torch for a tensor in the double's memory."""
         space, stream = types.SimpleNamespace, here.gpu.stream()
         address, remote = here.gpu.allocate(MIB), here.peer.region("kv")
+        gpu = namedtuple("device", "type")("cuda")
 
         class Tensor:
             device, layout, dtype = (
-                namedtuple("device", "type")("cuda"),
+                gpu,
                 "torch.strided",
                 "torch.uint8",
             )
