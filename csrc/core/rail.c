@@ -21,7 +21,6 @@ struct rail *rail_new(struct pyxfer_engine *engine, struct session *session, uns
     rail->dialled = session && session->outgoing;
     rail->handshake.secret = &engine->secret;
     rail->wanted = (struct iovec){&rail->header, WIRE_PREAMBLE_SIZE};
-    rail->quickest = NEVER;
     struct list *lists[] = {&rail->work_node, &rail->queued, &rail->streamed, &rail->posted};
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);

@@ -77,7 +77,6 @@ struct rail {
     unsigned bulk_count; /* of those that count against the window */
     uint64_t bulk_bytes;
     uint64_t window, last_dealt;
-    int64_t quickest;
 
     /* The driver's own. */
     struct pipe *pipe;

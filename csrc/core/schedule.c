@@ -235,11 +235,14 @@ void schedule_remove(struct transfer *transfer)
     schedule(session);
 }
 
+/* Rails behind one bottleneck must come to equal windows. So all are held to the same latency, and
+ * grow by a fixed step while they shrink by a share. */
 static void adapt_window(struct rail *rail, int64_t latency)
 {
-    rail->quickest = MIN(rail->quickest, latency);
-    uint64_t window = rail->window;
-    window = latency > WINDOW_TIME + 2 * rail->quickest ? window - window / 4 : window + window / 8;
+    int64_t *quickest = &rail->session->quickest[rail->slot];
+    *quickest = *quickest ? MIN(*quickest, latency) : latency;
+    uint64_t window = rail->window, step = widest_window(rail) / 64;
+    window = latency > WINDOW_TIME + 2 * *quickest ? window - window / 4 : window + step;
     rail->window = MIN(MAX(window, widest_window(rail) / 16), widest_window(rail));
 }
 

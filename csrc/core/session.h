@@ -68,8 +68,9 @@ struct session {
     struct list routes;
     int64_t reroute_due;
     uint64_t slices_dealt;
-    struct list held;       /* transfers that wait for the orphans */
-    struct map awaiting;    /* transfers by id, for the target's answers */
+    int64_t quickest[MAX_TRANSPORTS]; /* of its slices; 0 before the first */
+    struct list held;                 /* transfers that wait for the orphans */
+    struct map awaiting;              /* transfers by id, for the target's answers */
     struct list quarantine; /* slices of failed rails, until the target has fenced those */
     unsigned draining;      /* transfers on the engine's list of that name */
     unsigned orphans;       /* failed writes whose slices may still land */
