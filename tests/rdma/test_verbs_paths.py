@@ -48,6 +48,13 @@ def test_further_gids_are_tried(make_mesh, make_pair):
     assert pair.rails()["a0", "b0"]["detail"].startswith("GID 1 (fe80::1) to GID 1 (fe80::2)")
 
 
+def test_a_switch_with_a_smaller_mtu_is_found_out(make_mesh, make_pair):
+    make_mesh(switch_mtu=1400)
+    pair = make_pair()
+    assert pair.move()["retries"] == 0
+    assert pair.rails()["a0", "b0"]["detail"] == "GID 3 (10.0.0.1) to GID 3 (10.0.0.2), MTU 1024"
+
+
 @pytest.mark.parametrize("resolve_ms", [None, 20])
 def test_nics_on_two_networks_are_never_paired(tmp_path, make_fabric, make_pair, resolve_ms):
     fabric = make_fabric(sysfs_trees.host_on_two_networks(tmp_path))

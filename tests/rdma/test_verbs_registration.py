@@ -52,6 +52,16 @@ def test_a_region_is_split_at_the_largest_that_a_nic_takes(make_mesh, make_engin
     assert not fabric.log("b0", "open")
 
 
+def test_a_nic_that_refuses_host_memory_costs_only_itself(make_mesh, make_pair):
+    fabric = make_mesh(2)
+    fabric.set("b0", fail_reg_mr=errno.EIO)
+    pair = make_pair()
+    fabric.set("b0", fail_reg_mr=None)
+    assert route(pair.target).startswith("direct on b1; staged on b0: b0 cannot register")
+    pair.move()
+    assert list(pair.carried("remote")) == ["b1"]
+
+
 @pytest.fixture
 def memlock(stack):
     """The limit that the double is to enforce, which is also this process's."""

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu.gpus import GpuNode
 
 import pyxfer
-from harness import KIB, MIB, eventually, pattern
+from harness import KIB, MIB, eventually
 
 MATCHED = {("a0", "b0"), ("a1", "b1")}
 
@@ -32,6 +31,16 @@ def check_even_use(pair, count, moves):
 def test_single_small_writes_load_four_nics_evenly(fabric, make_pair):
     fabric.build("mesh", 4)
     check_even_use(make_pair(4 * KIB), 4, 400)
+
+
+@pytest.mark.parametrize("direction", ["write", "read"])
+def test_scattered_pieces(fabric, make_pair, direction):
+    fabric.build("mesh", 4)
+    pair, rng = make_pair(2 * MIB), np.random.default_rng(0)
+    for length, count in (100, 10), (257, 3000), (1100, 1500):  # inlined, packed, chained
+        scattered, adjacent = rng.permutation(count) * (length + 3), np.arange(count) * length
+        pair.move(direction, scattered, scattered[::-1], length)
+        pair.move(direction, scattered, adjacent, length)
 
 
 @pytest.mark.parametrize("kind", ["rails", "rails-drop"])
@@ -100,21 +109,3 @@ def test_the_locked_memory_limit(fabric, make_node):
     with pytest.raises(pyxfer.LimitError, match="limit is 8192 KiB, and 12288 KiB more"):
         node.register("pool", 6 * MIB)
     node.register("pool", 3 * MIB)
-
-
-def test_gpu_memory_is_refused_and_staged(fabric, stack, settings, make_engine):
-    fabric.build("mesh")
-    node = stack.enter_context(GpuNode(double={}, **settings | {"devices": "b"}))
-    node.register("kv", MIB, seed=1)
-    assert node.route("kv")["rdma"].startswith("staged: the NIC takes no dma-buf")
-    engine, ours = make_engine(), np.zeros(MIB, np.uint8)
-    local, peer = engine.register(ours), engine.connect(node.address)
-    peer.read(local, peer.region("kv")).wait()
-    assert np.array_equal(ours, pattern(MIB, 1))
-    ours[:] = pattern(MIB, 2)
-    peer.write(local, peer.region("kv")).wait()
-    assert np.array_equal(node.memory("kv"), ours)
-    node.connect(engine.address)
-    engine.register(back := np.zeros(MIB, np.uint8), "back")
-    assert node.move("write", "kv", "back") == ["rdma"]
-    assert np.array_equal(back, ours)

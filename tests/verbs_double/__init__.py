@@ -9,7 +9,8 @@ The knobs of a device, all numbers:
              memlock (bytes that the process may register)
     GPUs     dmabuf, peermem (1: the route works), gpu_unreachable (it only seems to)
     faults   cut (1: loses all packets), hold (1: delays writes to it, beyond their sender's
-             patience), status (of its completions), fail_<call> (an errno), register_ms
+             patience), status (of its completions), fail_<call> (an errno), register_ms,
+             switch_mtu (larger packets to it are lost)
     null     1: one-sided requests complete at once, and move nothing
 """
 

@@ -268,9 +268,11 @@ static void *run_requester(void *argument)
 static bool arrives(const struct qp *qp, const struct packet *packet)
 {
     const struct ibv_context *context = qp->verbs.context;
+    long most = knob(context, "switch_mtu", 4096);
     return packet->psn == qp->attributes.rq_psn && packet->to_lid == qp->lid &&
            (packet->global ? !memcmp(&packet->to, &qp->gid, sizeof qp->gid) : qp->lid) &&
-           !knob(context, "cut", 0) && !gid_knob(context, "deaf", &packet->from);
+           (packet->length <= most || 128 << packet->mtu <= most) && !knob(context, "cut", 0) &&
+           !gid_knob(context, "deaf", &packet->from);
 }
 
 /* Under the lock. */

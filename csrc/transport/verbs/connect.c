@@ -375,12 +375,14 @@ static pyxfer_status read_introduction(const struct verbs *verbs, struct bytes b
 }
 
 pyxfer_status rail_dial(struct verbs *verbs, const struct path *path, const struct gid *local,
-                        const struct gid *remote, struct pipe **pipe, struct error *error)
+                        const struct gid *remote, int max_mtu, struct pipe **pipe,
+                        struct error *error)
 {
     struct rail *rail = create(verbs, path->local_end, local, error);
     if (!rail)
         return error->status;
     rail->dials = true;
+    rail->local.mtu = (uint8_t)MIN(rail->local.mtu, max_mtu);
     rail->posted = rail->signalled = 1; /* the greeting */
     rail->remote = (struct endpoint){.adapter = (uint8_t)path->remote_end, .gid = *remote};
     text_copy(rail->remote.name, MAX_END_NAME, path->remote_name);
@@ -430,8 +432,8 @@ pyxfer_status rail_answer(struct transport *transport, struct bytes blob, struct
     return PYXFER_OK;
 }
 
-bool adapter_reaches(struct verbs *verbs, struct adapter *adapter, const void *address,
-                     uint32_t key)
+enum trial adapter_try(struct verbs *verbs, struct adapter *adapter, const void *address,
+                       uint32_t key)
 {
     struct gid gids[MAX_CANDIDATES];
     struct error error;
@@ -439,7 +441,7 @@ bool adapter_reaches(struct verbs *verbs, struct adapter *adapter, const void *a
                             ? create(verbs, (size_t)(adapter - verbs->adapters), gids, &error)
                             : NULL;
     if (!rail)
-        return true;
+        return TRIAL_UNCLEAR;
     agree(rail, &rail->local);
     struct ibv_send_wr *refused = NULL,
                        request = {
@@ -450,11 +452,13 @@ bool adapter_reaches(struct verbs *verbs, struct adapter *adapter, const void *a
                            .wr.rdma = {rail->local.ring_address, rail->local.ring_key},
                        };
     const struct ibv_context_ops *ops = &adapter->context->ops;
-    struct ibv_wc completion = {0};
+    struct ibv_wc completion = {.status = IBV_WC_RETRY_EXC_ERR};
     int64_t deadline = clock_now() + SECOND;
     if (!connect_queue_pair(rail) && !ops->post_send(rail->qp, &request, &refused))
         while (!ops->poll_cq(rail->cq, 1, &completion) && clock_now() < deadline)
             nanosleep(&(struct timespec){.tv_nsec = 50 * MICROSECOND}, NULL);
     rail_close(&rail->pipe);
-    return completion.status != IBV_WC_LOC_PROT_ERR;
+    if (completion.status == IBV_WC_SUCCESS)
+        return TRIAL_PASSED;
+    return completion.status == IBV_WC_LOC_PROT_ERR ? TRIAL_FAILED : TRIAL_UNCLEAR;
 }

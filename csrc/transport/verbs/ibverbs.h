@@ -10,6 +10,7 @@ enum {
     IBV_PORT_ACTIVE = 4,
     IBV_QPF_GRH_REQUIRED = 1,
     IBV_MTU_256 = 1,
+    IBV_MTU_1024 = 3,
     IBV_MTU_4096 = 5,
     IBV_FORK_DISABLED = 0,
 

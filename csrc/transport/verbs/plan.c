@@ -134,7 +134,7 @@ static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, stru
                 .local = i,
                 .remote = k,
                 .lanes = MAX(local.lanes, remote->lanes),
-                .variants = MAX(variants, 1),
+                .variants = variants + 1, /* see plan_dial() */
             };
         }
     }
@@ -206,9 +206,12 @@ unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t 
         region_read_keys(remote->keys[transport->context.slot], remote->length, path->remote_end);
     if (here == DISTANCE_NEVER || there.distance == DISTANCE_NEVER)
         return COST_IMPOSSIBLE;
-    bool staged =
-        (local->place.kind != PYXFER_HOST && !region_mrs(verbs, local, path->local_end)) ||
-        (remote->place.kind != PYXFER_HOST && !there.rkeys);
+    /* Host memory that no NIC has registered takes the ring on every rail alike. */
+    const struct attachment *attachment = local->attachments[transport->context.slot];
+    bool here_matters = local->place.kind != PYXFER_HOST || (attachment && attachment->is_direct);
+    bool there_matters = remote->place.kind != PYXFER_HOST || there.is_direct;
+    bool staged = (here_matters && !region_mrs(verbs, local, path->local_end)) ||
+                  (there_matters && !there.rkeys);
     /* The 1 leaves a tie to staging that needs no network. */
     return (staged ? COST_STAGED : COST_RDMA) + 10 * (1 + here + there.distance);
 }
@@ -229,6 +232,9 @@ pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, si
                          "an IPv4 address, and check the setting `gids` at both ends",
                          local.name, local.gid_count ? gid_kind_name(local.gids) : "no GID",
                          remote->name, remote->gid_count ? gid_kind_name(remote->gids) : "no GID");
-    const struct gid_pair *pair = &pairs[variant % count];
-    return rail_dial(verbs, path, pair->local, pair->remote, pipe, error);
+    /* The last try is the best GIDs again, with packets that fit any Ethernet switch. */
+    bool small = variant && variant + 1 == path->variants;
+    const struct gid_pair *pair = &pairs[small ? 0 : variant % count];
+    return rail_dial(verbs, path, pair->local, pair->remote, small ? IBV_MTU_1024 : IBV_MTU_4096,
+                     pipe, error);
 }

@@ -96,6 +96,10 @@ int rail_greet(struct rail *rail)
     struct ibv_send_wr *refused = NULL,
                        request = {
                            .wr_id = 1,
+                           .sg_list = &(struct ibv_sge){(uintptr_t)rail->rings + RING_BYTES,
+                                                        mtu_bytes(rail->attributes.path_mtu),
+                                                        rail->rings_mr->lkey},
+                           .num_sge = 1,
                            .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
                            .send_flags = IBV_SEND_SIGNALED,
                            .wr.rdma = {rail->remote.ring_address, rail->remote.ring_key},

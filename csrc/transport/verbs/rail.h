@@ -75,7 +75,8 @@ static inline unsigned mtu_bytes(int mtu)
 /* connect.c */
 
 pyxfer_status rail_dial(struct verbs *verbs, const struct path *path, const struct gid *local,
-                        const struct gid *remote, struct pipe **pipe, struct error *error);
+                        const struct gid *remote, int max_mtu, struct pipe **pipe,
+                        struct error *error);
 pyxfer_status rail_answer(struct transport *transport, struct bytes blob, struct pipe **pipe,
                           struct error *error);
 int rail_introduce(struct pipe *pipe, struct writer *blob);
@@ -86,15 +87,17 @@ void rail_close(struct pipe *pipe);
 void rails_break(struct verbs *verbs, const struct adapter *adapter, const struct rail *only,
                  const char *reason);
 
-/* Has the NIC fetch a byte of registered memory, and waits for it. False only if it could not. */
-bool adapter_reaches(struct verbs *verbs, struct adapter *adapter, const void *address,
-                     uint32_t key);
+/* Has the NIC fetch a byte of registered memory and write it to itself, and waits for that. */
+enum trial { TRIAL_PASSED, TRIAL_FAILED, TRIAL_UNCLEAR };
+enum trial adapter_try(struct verbs *verbs, struct adapter *adapter, const void *address,
+                       uint32_t key);
 
 /* rail.c */
 
 extern const struct pipe_ops rail_ops;
 
-/* Both return 0 or an errno. The greeting is an empty write whose completion opens the rail. */
+/* Both return 0 or an errno. The greeting is a packet of the full size that adds nothing to the
+ * stream, and its completion opens the rail. */
 int rail_post_receives(struct rail *rail, uint32_t count);
 int rail_greet(struct rail *rail);
 

@@ -150,8 +150,10 @@ static bool prove_gpu(const struct job *job)
     pthread_mutex_lock(&verbs->lock);
     bool proven = !memcmp(&adapter->proven_gpu, &memory->place, sizeof memory->place);
     pthread_mutex_unlock(&verbs->lock);
-    if (!proven && !adapter_reaches(verbs, adapter, memory->address, job_mrs(job)[0]->lkey))
-        return false;
+    enum trial trial =
+        proven ? TRIAL_PASSED : adapter_try(verbs, adapter, memory->address, job_mrs(job)[0]->lkey);
+    if (trial != TRIAL_PASSED)
+        return trial == TRIAL_UNCLEAR;
     pthread_mutex_lock(&verbs->lock);
     adapter->proven_gpu = memory->place;
     pthread_mutex_unlock(&verbs->lock);
@@ -248,22 +250,23 @@ static void register_gpu(struct registration *registration)
     registration->attachment->needs_flush = device_needs_flush(&memory->place);
 }
 
-/* The first job that ended with staging, or NULL. Host memory is staged on all NICs or on none:
- * what it held of the locked-memory limit is then left for the rails' buffers. */
+/* The first job that ended with staging, or NULL. Host memory that hits the locked-memory limit is
+ * staged on all NICs: what it held is then left for the rails' buffers. */
 static const struct job *settle(struct registration *registration)
 {
     struct verbs *verbs = registration->verbs;
     struct job *jobs = registration->jobs, *end = jobs + verbs->adapter_count, *staged = jobs;
     while (staged < end && staged->route != ROUTE_STAGED)
         staged++;
-    if (staged == end)
-        return NULL;
-    for (struct job *job = jobs; job < end; job++)
-        if (job->route == ROUTE_HOST) {
+    bool at_limit = staged < end && staged->error.status == PYXFER_LIMIT;
+    for (struct job *job = jobs; job < end; job++) {
+        if (at_limit && job->route == ROUTE_HOST) {
             release_mrs(&verbs->ibv, job_mrs(job), registration->attachment->chunk_count);
             job->route = ROUTE_STAGED;
         }
-    return staged;
+        registration->attachment->is_direct |= *job_mrs(job) != NULL;
+    }
+    return staged < end ? staged : NULL;
 }
 
 /* Such as "dmabuf on mlx5_0, mlx5_1; staged on mlx5_2: the reason". */
@@ -272,7 +275,9 @@ static char *describe_routes(const struct registration *registration, const stru
     static const char *const names[] = {"", "dmabuf", "peermem", "staged", "direct"};
     const struct verbs *verbs = registration->verbs;
     char text[2048] = "";
-    for (enum route route = ROUTE_DMABUF; route <= ROUTE_HOST; route++) {
+    static const enum route best_first[] = {ROUTE_HOST, ROUTE_DMABUF, ROUTE_PEERMEM, ROUTE_STAGED};
+    for (size_t rank = 0; rank < LENGTH(best_first); rank++) {
+        enum route route = best_first[rank];
         char nics[400] = "";
         size_t count = 0;
         for (size_t i = 0; i < verbs->adapter_count; i++)
@@ -308,7 +313,8 @@ static pyxfer_status accept_staging(const struct registration *registration, con
             "the setting `rdma_gpu_route` names a route that fails on %s, where `auto` "
             "would find another: %s",
             verbs->adapters[job->adapter].nic->name, job->error.message);
-    if (!on_gpu && text_position(transports, "rdma") >= 0 && text_position(transports, "tcp") < 0)
+    if (!on_gpu && !registration->attachment->is_direct && text_position(transports, "rdma") >= 0 &&
+        text_position(transports, "tcp") < 0)
         return error_set(error, job->error.status, "%s", job->error.message);
     if (!atomic_exchange(&verbs->warned[on_gpu], true))
         log_write(verbs->transport.context.log, LOG_WARNING,
@@ -385,13 +391,13 @@ pyxfer_status region_detach(struct transport *transport, struct memory *memory, 
     return PYXFER_OK;
 }
 
-/* The shift and the flush, then for each NIC its distance, whether it has keys, and its keys. */
+/* The shift and the flags, then for each NIC its distance, whether it has keys, and its keys. */
 void region_publish(struct transport *transport, const struct memory *memory, struct writer *keys)
 {
     struct verbs *verbs = verbs_of(transport);
     const struct attachment *attachment = memory->attachments[transport->context.slot];
     put_u8(keys, (uint8_t)attachment->shift);
-    put_u8(keys, attachment->needs_flush);
+    put_u8(keys, attachment->needs_flush | attachment->is_direct << 1);
     for (size_t i = 0; i < verbs->adapter_count; i++) {
         struct ibv_mr *const *mrs = region_mrs(verbs, memory, i);
         put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->place));
@@ -413,7 +419,8 @@ struct remote_keys region_read_keys(struct bytes keys, uint64_t length, size_t a
     return (struct remote_keys){
         .distance = MIN(entry[0], DISTANCE_NEVER),
         .shift = keys.data[0],
-        .needs_flush = keys.data[1],
+        .needs_flush = keys.data[1] & 1,
+        .is_direct = keys.data[1] & 2,
         .rkeys = entry[1] ? entry + 2 : NULL,
     };
 }

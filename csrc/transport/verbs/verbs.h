@@ -77,6 +77,7 @@ struct attachment {
     unsigned shift;
     size_t chunk_count;
     bool needs_flush;
+    bool is_direct; /* on some NIC */
     char *route;
     struct ibv_mr *mrs[]; /* for each adapter, its chunks: all, or if it was refused, none */
 };
@@ -86,6 +87,7 @@ struct remote_keys {
     enum distance distance;
     unsigned shift;
     bool needs_flush;
+    bool is_direct;       /* on some NIC */
     const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
 };
 
