@@ -44,6 +44,7 @@ void channel_write_heartbeat(struct channel *channel, unsigned flags, struct wri
 {
     size_t start = frame_begin(out, FRAME_HEARTBEAT, flags);
     put_u64(out, channel->reported = channel->received);
+    put_stamp(out);
     frame_end(out, start);
 }
 
@@ -52,6 +53,7 @@ pyxfer_status channel_read_heartbeat(struct channel *channel, struct bytes body,
 {
     struct reader in = reader_of(body);
     uint64_t position = get_u64(&in);
+    peer_clock_read_stamp(&channel->clock, &in);
     struct writer *log = &channel->log;
     if (log->failed)
         return error_no_memory(error);

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "control/peer_clock.h"
 #include "control/wire.h"
 
 /* Zero it to start. Positions count from the start of the session. */
@@ -14,6 +15,7 @@ struct channel {
     uint64_t log_position, acknowledged, sent;
     size_t open_frame;
     uint64_t received, reported; /* the peer's messages: had, and last acknowledged */
+    struct peer_clock clock;
 };
 
 /* Write the message's members to the result. If memory runs out, log.failed stays set. */

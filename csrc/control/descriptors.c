@@ -2,9 +2,11 @@
 
 #include <string.h>
 
-void descriptors_write_head(struct writer *out, uint64_t grant, size_t bytes, size_t group_count)
+void descriptors_write_head(struct writer *out, uint64_t grant, uint64_t expires, size_t bytes,
+                            size_t group_count)
 {
     put_u64(out, grant);
+    put_u64(out, expires);
     put_u32(out, (uint32_t)bytes);
     put_u32(out, (uint32_t)group_count);
 }
@@ -56,6 +58,7 @@ pyxfer_status descriptors_read(struct bytes body, struct descriptors *descriptor
 {
     struct reader in = reader_of(body);
     descriptors->grant = get_u64(&in);
+    descriptors->expires = get_u64(&in);
     descriptors->bytes = get_u32(&in);
     descriptors->group_count = get_u32(&in);
     descriptors->piece_count = 0;

@@ -16,14 +16,16 @@ struct piece_group {
 };
 
 struct descriptors {
-    uint64_t grant; /* 0 for none */
+    uint64_t grant;   /* 0 for none */
+    uint64_t expires; /* by the target's clock; 0 for never */
     uint32_t bytes;
     size_t piece_count, group_count;
     struct piece_group groups[MAX_SLICE_GROUPS];
 };
 
 /* Write the head, then each of the groups. */
-void descriptors_write_head(struct writer *out, uint64_t grant, size_t bytes, size_t group_count);
+void descriptors_write_head(struct writer *out, uint64_t grant, uint64_t expires, size_t bytes,
+                            size_t group_count);
 void descriptors_write_group(struct writer *out, uint64_t key, const uint64_t *offsets,
                              const struct iovec *spans, size_t count);
 

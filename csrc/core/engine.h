@@ -12,7 +12,6 @@
 #include "control/secret.h"
 #include "core/region.h"
 
-#define MAX_WORKERS 64
 #define NAME_SIZE (PYXFER_MAX_NAME + 1)
 /* Where a transport's slot is expected: the connection that a session was opened on. */
 #define CONTROL_SLOT MAX_TRANSPORTS
@@ -72,7 +71,7 @@ struct pyxfer_engine {
     struct listener *listeners;
     size_t listener_count;
     struct worker *workers;
-    unsigned worker_count;
+    unsigned worker_count; /* not counting the first */
 
     struct region_table regions;
     unsigned withdrawing; /* regions whose fence is under way */

@@ -97,6 +97,7 @@ static pyxfer_status open_outgoing(struct rail *rail, struct reader *in, struct 
     struct identity identity;
     get_raw(in, identity.token, WIRE_TOKEN_SIZE);
     get_engine(in, rail, &identity);
+    peer_clock_read_stamp(&session->channel.clock, in);
     struct bytes offers[MAX_TRANSPORTS] = {0};
     for (unsigned count = get_u8(in); count; count--) {
         unsigned slot = get_slot(in);
@@ -231,6 +232,7 @@ static pyxfer_status admit(struct rail *rail, struct reader *in, struct error *e
     if (opens) {
         put_raw(&rail->out, session->identity.token, WIRE_TOKEN_SIZE);
         put_engine(&rail->out, engine);
+        put_stamp(&rail->out);
         put_offers(&rail->out, engine);
     }
     pyxfer_status status =

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #define FIRST_BACKOFF (100 * MILLISECOND)
-#define LAST_BACKOFF (2 * SECOND)
+
 /* A rail that lasts this long clears its link's record. */
 #define STEADY_TIME (10 * SECOND)
 #define SPARE_TICKS 120
@@ -17,10 +17,23 @@ const struct path *link_path(const struct session *session, const struct link *l
     return link->slot == CONTROL_SLOT ? NULL : &session->plans[link->slot]->paths[link->path];
 }
 
-static void back_off(struct link *link, int64_t now)
+/* Each probe costs both ends some work, and on many fabrics most pairs can never work. */
+static int64_t longest_backoff(const struct session *session, const struct link *link)
+{
+    const struct path *path = link_path(session, link);
+    if (link->has_worked || !path)
+        return 2 * SECOND;
+    const struct path *likelier = session->plans[link->slot]->paths;
+    while (likelier->local_end != path->local_end)
+        likelier++;
+    return likelier->remote_end == path->remote_end ? 5 * SECOND : 60 * SECOND;
+}
+
+static void back_off(const struct session *session, struct link *link, int64_t now)
 {
     link->state = LINK_FAILED;
-    link->retry_due = now + MIN(FIRST_BACKOFF << MIN(link->failures, 8), LAST_BACKOFF);
+    link->retry_due =
+        now + MIN(FIRST_BACKOFF << MIN(link->failures, 10), longest_backoff(session, link));
     link->failures++;
 }
 
@@ -29,7 +42,7 @@ static bool dial(struct session *session, struct link *link)
     struct rail *rail = rail_new(session->engine, session, link->slot, NULL);
     if (!rail) {
         text_copy(link->reason, sizeof link->reason, "out of memory");
-        back_off(link, clock_now());
+        back_off(session, link, clock_now());
         return false;
     }
     const struct path *path = link_path(session, link);
@@ -163,7 +176,7 @@ static void release_quarantine(struct session *session, struct link *link)
     int64_t now = clock_now();
     /* Only now is it plain that the rail failed, rather than the peer. */
     if (link->is_wanted) {
-        back_off(link, now);
+        back_off(session, link, now);
         log_link(session, link, link->failures == 1 ? LOG_WARNING : LOG_INFO,
                  "failed, and its work has moved: ");
     }
@@ -195,7 +208,7 @@ void link_lose_rail(struct rail *rail)
         if (rail->fenced)
             release_quarantine(session, link);
     } else if (!try_next_variant(session, link)) {
-        back_off(link, now);
+        back_off(session, link, now);
         log_link(session, link, link->failures == 1 ? LOG_INFO : LOG_DEBUG, "does not work: ");
     }
     routes_update(session);

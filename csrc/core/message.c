@@ -37,7 +37,7 @@ static pyxfer_status receive_introduction(struct session *session, struct reader
     return pass_introduction(rail, blob, error);
 }
 
-static void receive_commit(struct session *session, struct reader *in)
+static void receive_commit(struct session *session, struct reader *in, const struct error *flush)
 {
     struct pyxfer_engine *engine = session->engine;
     uint64_t id = get_u64(in);
@@ -46,9 +46,8 @@ static void receive_commit(struct session *session, struct reader *in)
     in->failed |= notification.length > PYXFER_MAX_NOTIFICATION;
     if (in->failed)
         return;
-    struct error error;
-    bool failed = (flags & COMMIT_CLAIMED && claim_check(session, id, &error)) ||
-                  (flags & COMMIT_FLUSHES && device_flush_remote_writes(engine->devices, &error)) ||
+    struct error error = *flush;
+    bool failed = error.status || (flags & COMMIT_CLAIMED && claim_check(session, id, &error)) ||
                   (flags & COMMIT_NOTIFIES &&
                    notification_deliver(engine, session->identity.name, notification, &error));
     struct writer *out = session_begin(session, MESSAGE_COMMITTED);
@@ -74,10 +73,6 @@ static void receive_fence(struct session *session, uint64_t id)
 static pyxfer_status receive_at_target(struct session *session, enum message_kind kind,
                                        struct reader *in, struct error *error)
 {
-    if (kind == MESSAGE_COMMIT) {
-        receive_commit(session, in);
-        return PYXFER_OK;
-    }
     uint64_t number = get_u64(in);
     switch (kind) {
     case MESSAGE_SYNC:
@@ -143,15 +138,29 @@ static pyxfer_status receive_at_initiator(struct session *session, enum message_
     }
 }
 
-pyxfer_status session_receive(struct session *session, struct bytes body, struct error *error)
+void session_prepare(struct session *session, struct bytes body, struct error *outcome)
+{
+    struct reader in = reader_of(body);
+    get_u64(&in); /* its position: flushing for a repeat does no harm */
+    bool commits = get_u8(&in) == MESSAGE_COMMIT;
+    get_u64(&in);
+    if (commits && get_u8(&in) & COMMIT_FLUSHES)
+        device_flush_remote_writes(session->engine->devices, outcome);
+}
+
+pyxfer_status session_receive(struct session *session, struct bytes body,
+                              const struct error *prepared, struct error *error)
 {
     struct reader in = reader_of(body);
     pyxfer_status status = channel_accept(&session->channel, &in, error);
     if (status)
         return status == PYXFER_PENDING ? PYXFER_OK : status;
     enum message_kind kind = get_u8(&in);
-    status = kind == MESSAGE_INTRODUCE ? receive_introduction(session, &in, error)
-             : session->outgoing       ? receive_at_initiator(session, kind, &in, error)
-                                       : receive_at_target(session, kind, &in, error);
+    if (kind == MESSAGE_COMMIT && !session->outgoing)
+        receive_commit(session, &in, prepared);
+    else
+        status = kind == MESSAGE_INTRODUCE ? receive_introduction(session, &in, error)
+                 : session->outgoing       ? receive_at_initiator(session, kind, &in, error)
+                                           : receive_at_target(session, kind, &in, error);
     return !status && in.failed ? wire_violation(error, "a malformed message") : status;
 }

@@ -33,7 +33,7 @@ static ssize_t move_spans(struct rail *rail, struct payload *payload, bool sendi
 ssize_t payload_move(struct rail *rail, struct payload *payload, bool sending)
 {
     ssize_t moved = 0;
-    if (!payload->withdrawn && enter_gates(rail, payload)) {
+    if (!payload->withdrawn && !payload_has_expired(payload) && enter_gates(rail, payload)) {
         moved = move_spans(rail, payload, sending);
         for (size_t i = 0; i < payload->gate_count; i++)
             engine_leave_gate(rail->engine, payload->gates[i]);

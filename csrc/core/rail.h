@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/clock.h"
 #include "control/handshake.h"
 #include "core/batch.h"
 #include "core/session.h"
@@ -16,11 +17,17 @@
 struct payload {
     uint64_t left; /* still to cross the pipe */
     struct spans spans;
+    uint64_t expires; /* 0 for never */
     bool withdrawn;
     struct staging *staging;
     size_t gate_count;
     struct gate *gates[MAX_SLICE_GROUPS + 1];
 };
+
+static inline bool payload_has_expired(const struct payload *payload)
+{
+    return payload->expires && (uint64_t)clock_now() >= payload->expires;
+}
 
 /* One direction of a rail. */
 struct flow {

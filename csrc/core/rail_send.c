@@ -25,7 +25,7 @@ static pyxfer_status take_work(struct rail *rail)
                                 &rail->out);
     rail->owes_heartbeat = rail->wants_answer = false;
     if (!rail->posting && !rail->dead && (slice = LIST_FRONT(&rail->queued, struct slice, node))) {
-        list_move(&rail->streamed, &slice->node);
+        schedule_begin(rail, slice);
         more |= !list_empty(&rail->queued);
     }
     rail->kicked = more;

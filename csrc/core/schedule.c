@@ -1,6 +1,7 @@
 #include "core/schedule.h"
 
 #include "core/route.h"
+#include "core/timer.h"
 
 #include <stdlib.h>
 
@@ -246,8 +247,23 @@ static void adapt_window(struct rail *rail, int64_t latency)
     rail->window = MIN(MAX(window, widest_window(rail) / 16), widest_window(rail));
 }
 
+void schedule_begin(struct rail *rail, struct slice *slice)
+{
+    const struct transfer *transfer = slice->transfer;
+    list_move(&rail->streamed, &slice->node);
+    int64_t given_up = MIN(transfer->handle.deadline, timer_earliest_loss(rail->session));
+    int64_t expires = peer_clock_convert(&rail->session->channel.clock, given_up);
+    slice->expires = transfer->writes ? (uint64_t)MAX(expires, 1) : 0;
+}
+
 void schedule_complete(struct rail *rail, struct slice *slice, const struct error *failure)
 {
+    if (failure && failure->status == PYXFER_TIMED_OUT) {
+        /* It expired, though we have not given up after all. Perhaps we misjudge that clock. */
+        timer_ping(rail);
+        schedule_drop(rail, slice);
+        return;
+    }
     struct transfer *transfer = slice->transfer;
     uint64_t bytes = failure ? 0 : slice->extent.bytes;
     int64_t latency = clock_now() - slice->dealt;

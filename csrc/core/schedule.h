@@ -9,6 +9,7 @@ struct slice {
     struct extent extent;
     size_t pieces;
     int64_t dealt;
+    uint64_t expires; /* see schedule_begin() */
     uint64_t rail_id;
     unsigned attempts;
     bool needs_flush;
@@ -20,9 +21,12 @@ void schedule_remove(struct transfer *transfer);
 /* Deals whatever there is room for. */
 void schedule(struct session *session);
 
+/* The rail is about to send it. A write is stamped with the earliest moment at which we might give
+ * it up, after which the target drops it: so it cannot land late, when a frozen target thaws. */
+void schedule_begin(struct rail *rail, struct slice *slice);
 /* The target has answered. `failure` is NULL if the bytes have arrived. */
 void schedule_complete(struct rail *rail, struct slice *slice, const struct error *failure);
-/* The slice was never begun, as its transfer is ending. */
+/* Takes the slice off the rail, and deals it again unless its transfer is ending. */
 void schedule_drop(struct rail *rail, struct slice *slice);
 
 /* Takes the slices of a rail whose pipe is closed. Those that it had begun stay in quarantine,

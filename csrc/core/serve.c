@@ -76,6 +76,7 @@ static pyxfer_status begin(struct rail *rail, struct flow *flow, struct bytes bo
     pyxfer_status status = hold(rail->engine, &slice, flow);
     engine_unlock(rail->engine);
     flow->payload.withdrawn = status || locate(&slice, access, flow);
+    flow->payload.expires = slice.expires;
     flow->payload.spans.streaming = flags & FRAME_STREAMING;
     flow->payload.left = flow->bytes = slice.bytes;
     return PYXFER_OK;
@@ -114,8 +115,12 @@ void serve_release(struct flow *flow)
 pyxfer_status serve_finish(struct rail *rail, struct flow *flow)
 {
     bool is_write = flow == &rail->incoming;
-    if (flow->payload.withdrawn && !flow->outcome.status)
-        withdrawn(&flow->outcome);
+    if (flow->payload.withdrawn && !flow->outcome.status) {
+        if (payload_has_expired(&flow->payload))
+            error_set(&flow->outcome, PYXFER_TIMED_OUT, "the slice had expired");
+        else
+            withdrawn(&flow->outcome);
+    }
     serve_release(flow);
     struct traffic traffic = {.slices = !flow->outcome.status, .errors = !!flow->outcome.status};
     *(is_write ? &traffic.bytes_received : &traffic.bytes_sent) = traffic.slices * flow->bytes;

@@ -123,5 +123,8 @@ pyxfer_status session_check_room(const struct session *session, struct error *er
 /* Sees that a live rail carries the messages. */
 void session_choose_carrier(struct session *session);
 
-/* Acts on a MESSAGE frame. A failure means that the session cannot go on. */
-pyxfer_status session_receive(struct session *session, struct bytes body, struct error *error);
+/* Unlocked. Does the part of a MESSAGE frame that may block: a commit's flush of the GPUs. */
+void session_prepare(struct session *session, struct bytes body, struct error *outcome);
+/* Acts on the rest, given that outcome. A failure means that the session cannot go on. */
+pyxfer_status session_receive(struct session *session, struct bytes body,
+                              const struct error *prepared, struct error *error);

@@ -37,6 +37,13 @@ void timer_keep_ticking(struct pyxfer_engine *engine)
     timer_set(engine, engine->tick_due);
 }
 
+int64_t timer_earliest_loss(const struct session *session)
+{
+    const struct pyxfer_engine *engine = session->engine;
+    return clock_now() + engine->settings.peer_timeout -
+           (session->silence + 1) * tick_length(engine);
+}
+
 void timer_send_heartbeat(struct rail *rail)
 {
     if (rail->is_up && !rail->dead) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/clock.h"
-#include "core/engine.h"
+#include "core/session.h"
 
 /* For the few things that give no signal when they are done. */
 #define POLL_INTERVAL MILLISECOND
@@ -27,6 +27,9 @@ static inline bool timer_is_due(struct pyxfer_engine *engine, int64_t due, int64
 }
 
 void timer_run(struct pyxfer_engine *engine);
+
+/* The soonest that the session could be ended for its silence. */
+int64_t timer_earliest_loss(const struct session *session);
 
 void timer_send_heartbeat(struct rail *rail);
 /* Asks for a heartbeat in return, unless we are waiting for one already. */

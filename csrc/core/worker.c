@@ -79,11 +79,11 @@ static uint64_t unfitness(const struct worker *worker, const struct rail *rail, 
 static void assign(struct rail *rail, int node)
 {
     struct pyxfer_engine *engine = rail->engine;
-    struct worker *best = rail->worker ? rail->worker : engine->workers;
     if (rail->worker)
         rail->worker->rail_count--;
-    for (struct worker *other = engine->workers; other < engine->workers + engine->worker_count;
-         other++)
+    struct worker *best = &engine->workers[rail->slot != CONTROL_SLOT];
+    for (struct worker *other = best + 1;
+         best != engine->workers && other <= engine->workers + engine->worker_count; other++)
         if (unfitness(other, rail, node) < unfitness(best, rail, node))
             best = other;
     if (node >= 0 && best->numa_node < 0)
@@ -116,7 +116,8 @@ static bool park(struct rail *rail)
     struct pyxfer_engine *engine = rail->engine;
     if (rail->dead || (!rail->blocked && rail_has_output(rail)))
         return false;
-    int events = rail->pipe->ops->sleep(rail->pipe, rail->blocked || rail->unflushed);
+    int events =
+        rail->pipe->ops->sleep(rail->pipe, rail->blocked || rail->unflushed || rail->posting);
     rail->asleep = true;
     if (events < 0)
         rail_break(rail);
@@ -259,7 +260,7 @@ static void *run(void *argument)
 
 static bool open_descriptors(struct pyxfer_engine *engine)
 {
-    for (unsigned i = 0; i < engine->worker_count; i++) {
+    for (unsigned i = 0; i <= engine->worker_count; i++) {
         struct worker *worker = &engine->workers[i];
         if ((worker->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
             (worker->bell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
@@ -278,10 +279,10 @@ static bool open_descriptors(struct pyxfer_engine *engine)
 
 pyxfer_status workers_start(struct pyxfer_engine *engine, struct error *error)
 {
-    engine->workers = aligned_alloc(CACHE_LINE, engine->worker_count * sizeof(struct worker));
+    engine->workers = aligned_alloc(CACHE_LINE, (engine->worker_count + 1) * sizeof(struct worker));
     if (!engine->workers)
         return error_no_memory(error);
-    for (unsigned i = 0; i < engine->worker_count; i++) {
+    for (unsigned i = 0; i <= engine->worker_count; i++) {
         struct worker *worker = &engine->workers[i];
         *worker = (struct worker){.source = SOURCE_BELL,
                                   .engine = engine,
@@ -294,9 +295,10 @@ pyxfer_status workers_start(struct pyxfer_engine *engine, struct error *error)
     if (!open_descriptors(engine))
         return error_from_errno(error, "cannot make the workers' descriptors");
     /* The first starts last, as it lets callers in, whose rails the others must then serve. */
-    for (unsigned i = engine->worker_count; i--;) {
+    for (unsigned i = engine->worker_count + 1; i--;) {
         struct worker *worker = &engine->workers[i];
-        if (thread_start(&worker->thread, "pyxfer-worker", run, worker, error))
+        if (thread_start(&worker->thread, i ? "pyxfer-worker" : "pyxfer-control", run, worker,
+                         error))
             return error->status;
         worker->is_running = true;
     }
@@ -305,7 +307,7 @@ pyxfer_status workers_start(struct pyxfer_engine *engine, struct error *error)
 
 void workers_stop(struct pyxfer_engine *engine)
 {
-    for (unsigned i = 0; engine->workers && i < engine->worker_count; i++) {
+    for (unsigned i = 0; engine->workers && i <= engine->worker_count; i++) {
         struct worker *worker = &engine->workers[i];
         worker->stopping = true;
         worker_wake(worker);
@@ -321,7 +323,7 @@ void workers_stop(struct pyxfer_engine *engine)
 /* The bells outlast the threads, as a late engine_unlock() may still ring one. */
 void workers_free(struct pyxfer_engine *engine)
 {
-    for (unsigned i = 0; engine->workers && i < engine->worker_count; i++)
+    for (unsigned i = 0; engine->workers && i <= engine->worker_count; i++)
         if (engine->workers[i].bell_fd >= 0)
             close(engine->workers[i].bell_fd);
     free(engine->workers);

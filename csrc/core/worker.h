@@ -1,5 +1,6 @@
 /* The threads that drive rails. Each polls while there is work, briefly after, and then sleeps.
- * The first also serves the listeners and the timer. */
+ * The first has the timer, the listeners and the control connections, and no user data: a copy that
+ * waits for a busy GPU must not hold up any deadline, fence or heartbeat. */
 #pragma once
 
 #include "core/handle.h"

@@ -58,7 +58,7 @@ def spell(words, values, heard=None):
     for word in words:
         if name := re.fullmatch(r"{(\w+):(\d+)}", word):
             size = int(name[2])
-            made_up = (len(values) + 1).to_bytes(size, "little")
+            made_up = bytes([len(values) + 1]) * size
             data += values.setdefault(name[1], heard[len(data) :][:size] if heard else made_up)
         else:
             data += word[1:-1].encode() if word[0] == "'" else bytes.fromhex(word)

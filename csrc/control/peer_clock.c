@@ -1,0 +1,30 @@
+#include "control/peer_clock.h"
+
+#include "base/clock.h"
+
+/* Two clocks drift apart by less than one part in this many. */
+#define DRIFT 1000
+
+void put_stamp(struct writer *out)
+{
+    put_u64(out, (uint64_t)clock_now());
+}
+
+static int64_t offset_at(const struct peer_clock *clock, int64_t time)
+{
+    return clock->offset - (time - clock->noted) / DRIFT;
+}
+
+void peer_clock_read_stamp(struct peer_clock *clock, struct reader *in)
+{
+    int64_t now = clock_now(), offset = (int64_t)(get_u64(in) % (UINT64_C(1) << 62)) - now;
+    /* The largest offset is that of the stamp that was delayed least. */
+    if (!in->failed)
+        *clock =
+            (struct peer_clock){clock->noted ? MAX(offset, offset_at(clock, now)) : offset, now};
+}
+
+int64_t peer_clock_convert(const struct peer_clock *clock, int64_t time)
+{
+    return time + offset_at(clock, time);
+}
