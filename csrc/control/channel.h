@@ -26,9 +26,15 @@ void channel_end(struct channel *channel);
 bool channel_drain(struct channel *channel, struct writer *out);
 void channel_rewind(struct channel *channel);
 
-void channel_write_heartbeat(struct channel *channel, unsigned flags, struct writer *out);
+/* One-sided bytes on a rail since its last heartbeat, which the target cannot see for itself. */
+struct unseen {
+    uint64_t written, read;
+};
+
+void channel_write_heartbeat(struct channel *channel, unsigned flags, struct unseen unseen,
+                             struct writer *out);
 pyxfer_status channel_read_heartbeat(struct channel *channel, struct bytes body,
-                                     struct error *error);
+                                     struct unseen *unseen, struct error *error);
 
 /* Leaves `message` at the kind. Gives PENDING for one that was delivered before. */
 pyxfer_status channel_accept(struct channel *channel, struct reader *message, struct error *error);

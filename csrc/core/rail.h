@@ -76,6 +76,7 @@ struct rail {
     char local_name[MAX_END_NAME], remote_name[MAX_END_NAME], detail[2 * MAX_END_NAME];
     struct nic *nic;
     struct traffic traffic;
+    struct unseen unseen;
 
     /* The slices dealt to it: not begun, in the stream, and with the NIC. */
     struct list queued, streamed, posted;

@@ -25,13 +25,16 @@ static pyxfer_status receive_control(struct rail *rail, struct bytes body)
     struct error *error = &rail->pipe->error;
     pyxfer_status status = PYXFER_OK;
     struct error prepared = {0};
+    struct unseen unseen = {0};
     if (rail->header.type == FRAME_MESSAGE)
         session_prepare(session, body, &prepared);
     engine_lock(rail->engine);
     if (session->state == SESSION_OPEN)
         status = rail->header.type == FRAME_MESSAGE
                      ? session_receive(session, body, &prepared, error)
-                     : channel_read_heartbeat(channel, body, error);
+                     : channel_read_heartbeat(channel, body, &unseen, error);
+    rail_count(rail,
+               &(struct traffic){.bytes_received = unseen.written, .bytes_sent = unseen.read});
     if (status)
         session_end(session, error);
     if (rail->engine->closed)

@@ -20,9 +20,11 @@ static pyxfer_status take_work(struct rail *rail)
         more = channel_drain(&session->channel, &rail->out);
         rail->worked |= rail->out.length > before;
     }
-    if (rail->owes_heartbeat)
+    if (rail->owes_heartbeat) {
         channel_write_heartbeat(&session->channel, rail->wants_answer ? FRAME_WANTS_ANSWER : 0,
-                                &rail->out);
+                                rail->unseen, &rail->out);
+        rail->unseen = (struct unseen){0};
+    }
     rail->owes_heartbeat = rail->wants_answer = false;
     if (!rail->posting && !rail->dead && (slice = LIST_FRONT(&rail->queued, struct slice, node))) {
         schedule_begin(rail, slice);

@@ -2,9 +2,19 @@
 
 #include "core/route.h"
 
+#include <stdio.h>
+
 static const char *memory_name(const struct place *place)
 {
     return place->kind == PYXFER_HOST ? "host" : "cuda";
+}
+
+static void report_place(const char *key, const struct place *place, struct json *json)
+{
+    char node[24] = "any node";
+    if (place->numa_node >= 0)
+        snprintf(node, sizeof node, "node %d", place->numa_node);
+    json_text(json, key, place->kind == PYXFER_HOST ? node : place->pci);
 }
 
 static void report_traffic(const struct traffic *traffic, struct json *json)
@@ -119,6 +129,8 @@ static void report_routes(const struct session *session, struct json *json)
             json_begin_object(json, NULL);
             json_text(json, "local", memory_name(&route->local));
             json_text(json, "remote", memory_name(&route->remote));
+            report_place("local_place", &route->local, json);
+            report_place("remote_place", &route->remote, json);
             json_text(json, "transport", route->slot == CONTROL_SLOT ? "" : slot_name(route->slot));
             json_text(json, "reason", route->reason);
             json_end_object(json);

@@ -142,6 +142,8 @@ int request_reap(struct rail *rail)
     engine_lock(rail->engine);
     for (int i = 0; i < count; i++) {
         struct slice *slice = CONTAINER_OF(rail->posted.next, struct slice, node);
+        *(slice->transfer->writes ? &rail->unseen.written : &rail->unseen.read) +=
+            slice->extent.bytes;
         bool drained = gate_leave(&slice->transfer->handle.gate);
         schedule_complete(rail, slice, NULL);
         if (drained)

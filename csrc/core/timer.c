@@ -64,6 +64,8 @@ static void watch_rail(struct rail *rail, int64_t tick)
 {
     struct session *session = rail->session;
     bool spoke = atomic_exchange(&rail->spoke, false);
+    if (rail->unseen.written || rail->unseen.read)
+        timer_send_heartbeat(rail);
     if (!rail->silence) {
         /* The peer's ping may be stuck behind the very bytes that we are getting. */
         if (!spoke && !session->outgoing)

@@ -126,7 +126,7 @@ void __wrap_engine_wait(pyxfer_engine *engine)
 bool simulation_step(pyxfer_engine *engine)
 {
     bool any = false;
-    for (struct worker *worker = engine->workers; worker < engine->workers + engine->worker_count;
+    for (struct worker *worker = engine->workers; worker <= engine->workers + engine->worker_count;
          worker++) {
         LIST_EACH (rail, &worker->inbox, struct rail, work_node)
             list_move(&worker->active, &rail->work_node);
