@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import KIB, MIB
+from harness import KIB, MIB, eventually
 
 both_directions = pytest.mark.parametrize("direction", ["write", "read"])
 
@@ -118,3 +118,13 @@ def test_queue_pairs_are_made_on_demand_and_bounded(make_mesh, make_engine, make
     pair.wait_until_up(2)
     assert len(pair.rails("up")) == 2
     assert any("rdma_max_queue_pairs" in rail["reason"] for rail in pair.rails("failed").values())
+
+
+@pytest.mark.parametrize(
+    ("direction", "key"), [("write", "bytes_received"), ("read", "bytes_sent")]
+)
+def test_the_target_counts_one_sided_bytes(make_mesh, make_pair, direction, key):
+    make_mesh()
+    pair = make_pair()
+    pair.move(direction)
+    eventually(lambda: sum(nic[key] for nic in pair.target.stats()["nics"]) == 4 * MIB)
