@@ -7,6 +7,9 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 PIP := $(VENV)/bin/python -m pip install --quiet
 
+# Most tests wait more than they work, and so run side by side. This one needs every core.
+EMULATED := tests/rdma/test_softroce.py
+
 .NOTPARALLEL:
 .PHONY: demo test lint proof bench soak test-frameworks ptx install clean
 
@@ -15,7 +18,12 @@ demo: install
 
 test: $(VENV)/.test-tools install
 	tools/debian_packages.sh $$(sed 's/#.*//' tests/debian-packages.txt)
+ifdef ARGS
 	$(VENV)/bin/pytest $(ARGS)
+else
+	$(VENV)/bin/pytest -n 3 --dist loadfile --durations 15 --ignore $(EMULATED)
+	$(VENV)/bin/pytest $(EMULATED)
+endif
 
 lint: $(VENV)/.test-tools install
 	tools/debian_packages.sh clang-format clang-tidy
