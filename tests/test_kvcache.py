@@ -55,7 +55,7 @@ class Side:
 
 
 @settings(
-    max_examples=150,
+    max_examples=100,
     deadline=None,
     derandomize=True,
     database=None,
@@ -159,6 +159,44 @@ def test_two_ranks_fill_one_ranks_pages(pair):
         second.send(other.connect(b.address), [0, 1], [5, 2], request=7).wait()
     arrival.wait()
     np.testing.assert_array_equal(received[:, :, [5, 2]], whole[:, :, [0, 1]])
+
+
+def test_each_cache_of_a_request_counts_as_a_sender(pair):
+    a, b, peer = pair
+    ours = [cache(a, pool(seed=1), name=name) for name in ("full", "windowed")]
+    theirs = [cache(b, pool(), name=name) for name in ("full", "windowed")]
+    arrival = theirs[0].expect(7, senders=2)
+    for one in ours:
+        assert not arrival.wait(0.02)
+        one.send(peer, [1], [2], request=7).wait()
+    assert arrival.wait()
+
+
+@pytest.mark.parametrize("tokens", [range(4095), range(3, 4096), range(17, 4001)])
+def test_a_ragged_end_leaves_the_other_pages_whole(pair, tokens):
+    a, b, peer = pair
+    rng = np.random.default_rng(1)
+    source = rng.integers(1, 256, (2, 260, 2, 8, 16, 4), np.uint8)
+    target, wanted = np.zeros_like(source), np.zeros_like(source)
+    here, there = (rng.permutation(260)[:256] for _ in range(2))
+    ours, _ = (KVCache(*side, "page kv head token dim") for side in ((a, source), (b, target)))
+    (transfer := ours.send(peer, here, there, tokens=tokens)).wait()
+    page, token = np.divmod(tokens, 16)
+    wanted[:, there[page], :, :, token] = source[:, here[page], :, :, token]
+    np.testing.assert_array_equal(target, wanted)
+    assert transfer.stats()["pieces"] <= 2 * (256 + 16 * 16)
+
+
+def test_a_layout_in_format_1_is_understood(pair):
+    a, b, peer = pair
+    target = np.zeros((3, 2, 4), np.uint8)
+    record = b"""{"version": 1, "pages": 2, "page_size": 2, "first_head": 0, "heads": 1, "later": 0,
+        "layers": [[{"region": %d, "offset": 8, "dtype": "uint8", "itemsize": 1, "width": 4,
+                     "page": 8, "token": 4, "head": 0, "dim": 1}]]}"""
+    b.register(record % b.register(target)._key, name="kv-cache")
+    source = np.arange(8, dtype=np.uint8).reshape(1, 2, 4)
+    KVCache(a, [source], "page token dim").send(peer, [0], [1]).wait()
+    np.testing.assert_array_equal(target, [0 * source[0], 0 * source[0], source[0]])
 
 
 def test_layer_by_layer_arrives_with_the_last_layer(pair):

@@ -123,7 +123,10 @@ class KVCache:
         return self._move(lib.PYXFER_READ, peer, pages, remote_pages, tokens, layers, options)
 
     def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
-        """Grant a request, as `Engine.expect` does, and remember it for `revoke`."""
+        """Grant a request, as `Engine.expect` does, and remember it for `revoke`.
+
+        A request id belongs to the engine, so `senders` counts each cache of each sending rank.
+        """
         with self._lock:
             if len(self._arrivals) >= self._prune_at:
                 self._arrivals = {id_: one for id_, one in self._arrivals.items() if not one.done()}

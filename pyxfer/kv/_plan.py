@@ -12,6 +12,8 @@ from pyxfer.kv._layout import Layout, Part
 
 Words = NDArray[np.uint64]
 
+_FIELD_COST = 32  # a generous price for a field, in pieces
+
 
 class _Axis(NamedTuple):
     name: str
@@ -24,6 +26,23 @@ class _Fields(NamedTuple):
     unit: int  # tokens for each pair of indexes
     table: Words  # rows of pyxfer_field, layer after layer
     starts: list[int]  # each layer's first row, then the end
+
+
+class _Grid(NamedTuple):
+    table: Words  # rows of pyxfer_field
+    local_indexes: Words
+    remote_indexes: Words
+
+    @property
+    def pieces(self) -> int:
+        return len(self.table) * len(self.local_indexes)
+
+    def spelled_out(self) -> Words:
+        """Return a field for each piece."""
+        rows = np.repeat(self.table[:, None], len(self.local_indexes), axis=1)
+        rows[..., 1] += rows[..., 2] * self.local_indexes
+        rows[..., 4] += rows[..., 5] * self.remote_indexes
+        return rows.reshape(-1, 7)
 
 
 class Plan:
@@ -40,15 +59,34 @@ class Plan:
         remote_pages: NDArray[np.int64],
         tokens: range,
         layers: range,
-    ) -> tuple[Words, Words, Words]:
-        """Return the fields, and the local and remote indexes."""
+    ) -> _Grid:
+        even = self._even_grid(pages, remote_pages, tokens, layers)
+        # A partly filled page makes all pieces small. Where that multiplies them, move the whole
+        # pages and the ragged ends each in their own unit, with a field for every piece.
+        step = math.gcd(self.local.page_size, self.remote.page_size)
+        whole = range(tokens.start + -tokens.start % step, tokens.stop - tokens.stop % step)
+        if whole and whole != tokens:
+            spans = range(tokens.start, whole.start), whole, range(whole.stop, tokens.stop)
+            grids = [self._even_grid(pages, remote_pages, span, layers) for span in spans if span]
+            if _FIELD_COST * sum(grid.pieces for grid in grids) <= even.pieces:
+                zero = np.zeros(1, np.uint64)
+                return _Grid(np.concatenate([grid.spelled_out() for grid in grids]), zero, zero)
+        return even
+
+    def _even_grid(
+        self,
+        pages: NDArray[np.int64],
+        remote_pages: NDArray[np.int64],
+        tokens: range,
+        layers: range,
+    ) -> _Grid:
         # All indexes of a grid move equal amounts, so the unit divides both pages and both ends.
         unit = math.gcd(self.local.page_size, self.remote.page_size, tokens.start, tokens.stop)
         if unit not in self._fields:
             self._fields[unit] = self._tabulate(unit)
         unit, table, starts = self._fields[unit]
         positions = np.arange(tokens.start, tokens.stop, unit)
-        return (
+        return _Grid(
             table[starts[layers.start] : starts[layers.stop]],
             _indexes(self.local, pages, positions, unit),
             _indexes(self.remote, remote_pages, positions, unit),
