@@ -12,6 +12,8 @@ from importlib.metadata import distribution
 
 import pytest
 
+from harness import ROOT
+
 RUN = [sys.executable, "-m", "pyxfer", "run"]
 IS_OURS = """
 import importlib.util, pyxfer.compat.mooncake as ours
@@ -55,6 +57,10 @@ try: mooncake.engine.SharedSegment
 except AttributeError as error: print(error)
 """
     assert "install Mooncake" in python(WITHOUT_MOONCAKE + IS_OURS + foreign)
+
+
+def test_a_source_folder_does_not_hide_the_copy_that_was_run():
+    python(f"import sys; sys.path.insert(0, {str(ROOT)!r}); import mooncake.engine" + IS_OURS)
 
 
 def test_grandchildren_and_nesting(other_mooncake):

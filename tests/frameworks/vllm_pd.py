@@ -53,11 +53,19 @@ def server(work, role, port, model, module=None):
         config["kv_connector_module_path"] = module
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(work)]))
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS]
-    command += ["--model", model, "--port", str(port), "--kv-transfer-config", json.dumps(config)]
+    command += [
+        "--model",
+        os.path.abspath(model),
+        "--port",
+        str(port),
+        "--kv-transfer-config",
+        json.dumps(config),
+    ]
     with open(work / f"{role}.log", "w") as log:
         process = subprocess.Popen(
             command,
             env=os.environ | ENVIRONMENT | {"PYTHONPATH": path},
+            cwd=work,
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -124,7 +132,7 @@ def main():
                 check()
         except Exception:
             for log in work.glob("*.log"):
-                print(f"--- the end of {log.name}\n{log.read_text()[-6000:]}")
+                print(f"--- the end of {log.name}\n{log.read_text()[-30_000:]}")
             raise
 
 
