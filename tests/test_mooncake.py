@@ -286,8 +286,11 @@ def test_notifications(a, b):
     assert a.engine.transfer_sync(b.name, a.at, b.at + SIZE, 8, Write, sent[0]) == -1
     assert a.engine.batch_transfer_sync(b.name, [], [], [], Write, sent[0]) == -1
     with pyxfer.Engine("native") as native:
-        native.connect(b.name).notify(b"plain").wait()
-    assert b.engine.get_notifies() == [*sent, TransferNotify("native", "plain")]
+        for data in (b"plain", b"\0MC1\4\0\0\0nametext"):  # every release must read this
+            native.connect(b.name).notify(data).wait()
+    assert a.engine.transfer_sync(b.name, a.at, b.at, 8, Write, TransferNotify("n", b"m")) == 0
+    sent += map(TransferNotify, ["native", "name", "n"], ["plain", "text", "m"])
+    assert b.engine.get_notifies() == sent
     assert b.engine.get_notifies() == []
 
 

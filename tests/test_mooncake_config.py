@@ -197,8 +197,9 @@ def test_with_a_store_names_are_labels(stack, name):
         "--port",
         str(port := free_port()),
     ]
-    server = stack.enter_context(subprocess.Popen(command))
+    server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
     stack.callback(server.kill)
+    assert b"Serving" in server.stdout.readline()
     source, target = TransferEngine(), TransferEngine()
     store = f"127.0.0.1:{port}/metadata"
     assert source.initialize_ext("127.0.0.1:7000", store, "tcp", "", "http") == 0

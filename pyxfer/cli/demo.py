@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyxfer
+from pyxfer.cli._session import open_engine
 
 _LAYERS, _HEADS, _DIM, _PAGE = 32, 8, 128, 16
 _TOKENS, _ROUNDS = 1024, 5
@@ -44,7 +45,7 @@ def _decode(pipe: Connection) -> None:
     """Receive the prompt into other pages each round, and report whether all is as it should be."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     pool, prompt = _pool(), _prompt()
-    with pyxfer.Engine("decode", listen="127.0.0.1") as engine:
+    with open_engine("decode", advertise="127.0.0.1") as engine:
         cache = pyxfer.KVCache(engine, pool, _AXES)
         pipe.send(engine.address)
         for request in range(_ROUNDS):
@@ -86,7 +87,7 @@ def _prefill(engine: pyxfer.Engine, pipe: Connection) -> int:
 def main(args: argparse.Namespace) -> int:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    with pyxfer.Engine("prefill", listen="127.0.0.1") as engine:
+    with open_engine("prefill", advertise="127.0.0.1") as engine:
         print(f"A Llama-3-8B KV cache of {_TOKENS:,} tokens, from one process to another")
         decoder = context.Process(target=_decode, args=[theirs], daemon=True)
         decoder.start()

@@ -39,6 +39,8 @@ def verdict(request, tmp_path_factory):
     items = [item for item in request.session.items if item.module is request.module]
     selected = [(item.callspec.params["name"], item.callspec.params["via"]) for item in items]
     tmp_path_factory.getbasetemp()  # made once, before the threads ask
+    if hasattr(request.config, "workerinput"):  # pytest-xdist does the overlapping
+        selected = []
     pool = ThreadPoolExecutor(3)
     started = {case: pool.submit(run, *case) for case in selected if case[0] in SLEEPERS}
     yield lambda *case: started[case].result() if case in started else run(*case)

@@ -345,7 +345,7 @@ class TransferEngine:
     @_coded(-1)
     def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
         """Copy to host memory of this process."""
-        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        data = _types.as_bytes(data)
         address, length = words([address, length]).tolist()
         if length > len(data) or (length and not address):
             raise MalformedError(f"cannot copy {length} of {len(data)} bytes to {address:#x}")

@@ -28,6 +28,7 @@ class Session:
         self._default_port = number("MC_HANDSHAKE_PORT", 12001)
         self.connect_timeout = max(number("MC_HANDSHAKE_CONNECT_TIMEOUT", 5), 1)
         self.engine = _open(host, metadata, protocol, devices)
+        self.engine._directory.names_only = True  # with a store, host:port is only a label
         report = self.engine.stats()
         _explain_protocol(protocol, report)
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
@@ -47,7 +48,8 @@ class Session:
             if not self._named:
                 host, port = _config.split_address(target, needs_port=True)
                 name = _config.join_address(host, self._default_port if port is None else port)
-            return self._peers.setdefault(target, self.engine.connect(name, wait=False))
+            peer = self.engine.connect(name, self.connect_timeout, wait=False)
+            return self._peers.setdefault(target, peer)
         if peer._refresh:
             peer._refresh(peer, None)
         return peer

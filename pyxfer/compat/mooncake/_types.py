@@ -25,9 +25,13 @@ class TransferNotify:
     msg: str = ""
 
 
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else bytes(memoryview(text))
+
+
 def pack(notify: TransferNotify) -> bytes:
-    name = notify.name.encode()
-    return _NOTIFY.pack(_MARK, len(name)) + name + notify.msg.encode()
+    name = as_bytes(notify.name)
+    return _NOTIFY.pack(_MARK, len(name)) + name + as_bytes(notify.msg)
 
 
 def unpack(sender: str, data: bytes) -> TransferNotify:
