@@ -13,23 +13,20 @@ import random
 import socket
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))
 
 from proof import chaos_node as inside
-from proof.chaos_model import ARENA, REGION, REGIONS, Arena, Cargo, Shape, region_offset
+from proof.chaos_cast import PEER_TIMEOUT, SETTINGS, VETERANS, Host, Move, Request
+from proof.chaos_model import REGIONS, Cargo, Shape
 
 import pyxfer
-from harness import MIB, PATIENCE, Node, eventually
+from harness import KIB, MIB, PATIENCE, eventually
 
-# Each process's transports and workers. The first two are never killed, so that leaks add up.
-SETTINGS = [("shm,tcp", 4), ("tcp", 2), ("shm,tcp", 4), ("shm,tcp", 1)]
-VETERANS = 2
-PEER_TIMEOUT, DEADLINE, LATENESS = 1.5, 20, 5
+DEADLINE, LATENESS = 20, 5
 STEPS_IN_A_ROUND = 120
-HEAP_SLACK, RESIDENT_SLACK = MIB, 24 * MIB
+HEAP_SLACK, RESIDENT_SLACK = 256 * KIB, 24 * MIB
 
 LOST = (pyxfer.PeerLostError, pyxfer.RefusedError, pyxfer.NoPathError)
 WITHDRAWN = (pyxfer.RevokedError, pyxfer.StaleError)
@@ -45,72 +42,6 @@ TROUBLE = {
     "freeze": LOST,
     "restart": LOST + WITHDRAWN,
 }
-
-
-class Host:
-    """One process, through all of its lives."""
-
-    def __init__(self, number, random):
-        self.name, self.arena = f"node-{number}", Arena(f"node-{number}", random)
-        self.transports, self.workers = SETTINGS[number]
-        # An address of its own, so that no outgoing connection takes its port while it is down.
-        self.address = f"127.0.0.{number + 2}"
-        self.handles, self.work = {}, {}
-        self.frozen_until = None
-
-    def start(self):
-        self.node = Node(
-            self.name,
-            listen=self.address,
-            transports=self.transports,
-            workers=self.workers,
-            peer_timeout=PEER_TIMEOUT,
-            secret="chaos",
-        )
-        self.address = self.node.address
-        self.node.call(inside.start, self.arena.path, ARENA)
-        self.stale_handles = dict(self.handles)
-        for index in range(REGIONS):
-            self.register(index)
-        self.idle = self.resources()
-
-    def register(self, index):
-        self.handles[index] = self.node.call(inside.register, index, region_offset(index), REGION)
-
-    def resources(self):
-        rings = Path(f"/proc/{self.node.pid}/maps").read_text().count("pyxfer-ring")
-        return {
-            "descriptors": self.node.descriptors(),
-            "threads": self.node.threads(),
-            "rings": rings,
-        }
-
-
-@dataclass(eq=False)
-class Move:
-    key: int
-    initiator: Host
-    target: Host
-    cargo: Cargo
-    request: "Request | None"
-    notifies: bool = False
-    is_stale: bool = False
-    notified: bool = False
-    outcome: object = None  # True, or the error
-    due: float = 0
-
-
-@dataclass(eq=False)
-class Request:
-    key: int
-    receiver: Host
-    writes: bool
-    senders: int
-    unsent: list  # (sender, more)
-    moves: list
-    is_expected: bool = False
-    outcome: object = None
-    due: float = 0
 
 
 class Chaos:

@@ -126,7 +126,9 @@ class _Mallinfo(ctypes.Structure):
 def memory(here):
     """Bytes in use on the C heap, and resident private bytes."""
     gc.collect()
-    mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
+    libc = ctypes.CDLL("libc.so.6")
+    libc.malloc_trim(0)
+    mallinfo = libc.mallinfo2
     mallinfo.restype = _Mallinfo
     words = mallinfo().words
     resident = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())

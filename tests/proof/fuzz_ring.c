@@ -41,10 +41,12 @@ static void move(struct end *end, bool sending, bool is_honest, struct reader *i
 
 static void scribble(struct side *side, struct reader *in)
 {
-    unsigned how = choose(in, 5);
+    unsigned how = choose(in, 6);
     _Atomic uint64_t *counter = how & 1 ? &side->sent : &side->received;
     if (how == 4)
         side->sleep = get_u32(in);
+    else if (how == 5)
+        side->step_time = (int64_t)get_u64(in);
     else
         *counter = how & 2 ? get_u64(in) : *counter + (uint64_t)((int32_t)get_u32(in) >> 10);
 }

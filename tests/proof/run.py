@@ -24,11 +24,12 @@ RUNTIMES = {
     "address": ("clang", f"libclang_rt.asan-{os.uname().machine}.so"),
     "thread": ("gcc", "libtsan.so"),
 }
-# A process takes a second to start under a sanitizer, so a short run takes one transport for each.
-SOME_TESTS = {
-    "address": (["transfers", "fences", "chains", "strangers"], "not shm and not gibibyte"),
-    "thread": (["fences", "chains", "waiting"], "not tcp and not again_and_again"),
-}
+# A process takes a second to start under a sanitizer, so the short run has few tests that need one.
+SOME_TESTS = [
+    *(f"tests/test_{name}.py" for name in ("inputs", "waiting", "chains")),
+    "tests/test_fences.py::test_a_sender_frozen_in_mid_write_lands_nothing_after_a_fence",
+    *("-k", "not torch and not tensor"),  # which is slow to import
+]
 
 # These sanitizers are older than kernels that randomize 32 bits of an address.
 FIXED_LAYOUT = ["setarch", "-R"]
@@ -53,18 +54,9 @@ def preloading(sanitizer):
 def list_checks(full, scratch):
     """Gives each check's name, command and variables, the slowest first."""
     chaos = [sys.executable, "tests/chaos.py", *([] if full else ["--seed=1"]), "--seconds"]
-    for sanitizer, (names, keywords) in SOME_TESTS.items():
-        tests = [] if full else [*(f"tests/test_{name}.py" for name in names), "-k", keywords]
-        pytest = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            "--durations=5",
-            *tests,
-        ]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5"]
+    pytest += ["--timeout=600"] if full else SOME_TESTS
+    for sanitizer in RUNTIMES:
         yield f"tests-{sanitizer}", pytest, preloading(sanitizer)
     for transport in ("tcp", "shm"):
         for repeats, mode in [(30 if full else 2, "once"), (3 if full else 1, "persist")]:
