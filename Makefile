@@ -64,8 +64,9 @@ $(VENV)/.build-tools: pyproject.toml
 	$(PIP) 'meson-python>=0.18' 'meson>=1.1' 'cffi>=1.16' ninja patchelf
 	touch $@
 
+# Compiling all of torch and transformers would take longer than the tests that use them.
 $(VENV)/.test-tools: tests/requirements.txt $(VENV)/.build-tools
-	$(PIP) -r $<
+	$(PIP) --no-compile -r $<
 	touch $@
 
 # NIXL asks for torch, which it does not need for host memory.
