@@ -81,9 +81,9 @@ static int access_flags(const struct verbs *verbs, uint32_t access)
            (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
 }
 
-static struct ibv_mr **job_mrs(const struct job *job)
+static struct ibv_mr **job_mrs(const struct registration *registration, const struct job *job)
 {
-    struct attachment *attachment = job->registration->attachment;
+    struct attachment *attachment = registration->attachment;
     return attachment->mrs + job->adapter * attachment->chunk_count;
 }
 
@@ -94,7 +94,7 @@ static int register_chunks(const struct job *job, int dmabuf)
     const struct library *ibv = &registration->verbs->ibv;
     const struct memory *memory = registration->memory;
     struct ibv_pd *pd = registration->verbs->adapters[job->adapter].pd;
-    struct ibv_mr **mrs = job_mrs(job);
+    struct ibv_mr **mrs = job_mrs(registration, job);
     int access = access_flags(registration->verbs, memory->access);
     uint64_t chunk = UINT64_C(1) << registration->attachment->shift;
     uint64_t into_page = (uintptr_t)memory->address % (uintptr_t)getpagesize();
@@ -150,8 +150,9 @@ static bool prove_gpu(const struct job *job)
     pthread_mutex_lock(&verbs->lock);
     bool proven = !memcmp(&adapter->proven_gpu, &memory->place, sizeof memory->place);
     pthread_mutex_unlock(&verbs->lock);
-    enum trial trial =
-        proven ? TRIAL_PASSED : adapter_try(verbs, adapter, memory->address, job_mrs(job)[0]->lkey);
+    enum trial trial = proven ? TRIAL_PASSED
+                              : adapter_try(verbs, adapter, memory->address,
+                                            job_mrs(job->registration, job)[0]->lkey);
     if (trial != TRIAL_PASSED)
         return trial == TRIAL_UNCLEAR;
     pthread_mutex_lock(&verbs->lock);
@@ -187,7 +188,7 @@ static void try_gpu_route(struct job *job, enum route route)
             error_set(&why, PYXFER_DEVICE,
                       "no peer-memory module is loaded (%m): run `modprobe nvidia-peermem`");
     } else if (!prove_gpu(job)) {
-        release_mrs(&verbs->ibv, job_mrs(job), registration->attachment->chunk_count);
+        release_mrs(&verbs->ibv, job_mrs(registration, job), registration->attachment->chunk_count);
         error_set(&why, PYXFER_DEVICE,
                   "the NIC cannot reach the GPU by %s: check the IOMMU and PCIe ACS",
                   by_dmabuf ? "dma-buf" : "peer memory");
@@ -261,10 +262,11 @@ static const struct job *settle(struct registration *registration)
     bool at_limit = staged < end && staged->error.status == PYXFER_LIMIT;
     for (struct job *job = jobs; job < end; job++) {
         if (at_limit && job->route == ROUTE_HOST) {
-            release_mrs(&verbs->ibv, job_mrs(job), registration->attachment->chunk_count);
+            release_mrs(&verbs->ibv, job_mrs(registration, job),
+                        registration->attachment->chunk_count);
             job->route = ROUTE_STAGED;
         }
-        registration->attachment->is_direct |= *job_mrs(job) != NULL;
+        registration->attachment->is_direct |= *job_mrs(registration, job) != NULL;
     }
     return staged < end ? staged : NULL;
 }
