@@ -21,7 +21,7 @@ test: $(VENV)/.test-tools install
 ifdef ARGS
 	$(VENV)/bin/pytest $(ARGS)
 else
-	$(VENV)/bin/pytest -n 3 --dist loadfile --durations 15 --ignore $(EMULATED)
+	$(VENV)/bin/pytest -n 4 --dist worksteal --durations 15 --ignore $(EMULATED)
 	$(VENV)/bin/pytest $(EMULATED)
 endif
 

@@ -51,7 +51,7 @@ static bool is_promising(struct session *session, const struct link *link, int64
 struct prospects {
     bool soon;       /* a pair is about to come up */
     bool in_a_while; /* one is worth waiting for, rather than taking a worse transport */
-    bool ever;       /* one has not failed yet, or has worked before */
+    bool ever;       /* one has worked before, or has failed at most once, perhaps by chance */
 };
 
 /* Wants all lanes of the pair that starts at `first`. Returns whether its NICs are served. */
@@ -69,7 +69,7 @@ static bool want_pair(struct session *session, struct route *route, size_t first
         served |= soon || link->state == LINK_UP;
         prospects->soon |= soon;
         prospects->in_a_while |= is_promising(session, link, TRANSPORT_PATIENCE, now);
-        prospects->ever |= link->has_worked || !link->failures;
+        prospects->ever |= link->has_worked || link->failures < 2;
     } while (++index < session->link_count && link_path(session, &session->links[index])->lane);
     return served;
 }

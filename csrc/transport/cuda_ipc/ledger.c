@@ -310,7 +310,8 @@ static pyxfer_status borrow(struct ledger *ledger, const struct note *note, stru
         return violation(error, "an address in another process");
     struct debt *debt = malloc(sizeof *debt);
     if (debt)
-        *debt = (struct debt){.id = note->id, .import = {note->share, note->number}};
+        *debt = (struct debt){.id = note->id,
+                              .import = {.share = note->share, .sampled_for = note->number}};
     if (!debt || !map_add(&ledger->debt_index, &debt->id)) {
         free(debt);
         return error_no_memory(error);
