@@ -19,7 +19,7 @@ CONVERSATION = [
     (1, "caller", "0100 0100 01 {nonce1:16}"),
     (2, "listener", "0100 {nonce2:16}"),
     (3, "caller", f"{{rail1:8}} {'00' * 16} {{generation1:8}} 01000000 'a' 03000000 'a:1'"),
-    (5, "listener", f"{{token:16}} {{generation2:8}} 01000000 'b' 01 {RDMA} {OFFER}"),
+    (5, "listener", f"{{token:16}} {{generation2:8}} 01000000 'b' {{stamp:8}} 01 {RDMA} {OFFER}"),
     (8, "listener", f"08 {{region:28}} {{place:36}} 02000000 'kv' {RDMA} {KEYS}"),
     (8, "caller", f"01 {{rail2:8}} {RDMA} {DIALLING}"),
     (8, "listener", f"01 {{rail2:8}} {RDMA} {ANSWERING}"),
