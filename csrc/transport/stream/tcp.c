@@ -189,7 +189,7 @@ static pyxfer_status tcp_attend(struct transport *transport, int fd, struct pipe
 
 const struct transport_ops tcp_transport = {
     .name = "tcp",
-    .slice_bytes = MIB,
+    .slice_bytes = 512 * KIB, /* with more, what waits in the sockets falls out of the cache */
     .slice_pieces = 2048,
     .shares_listener = true,
     .open = tcp_open,
