@@ -90,13 +90,14 @@ AVX2 static void scatter_streaming(struct spans *spans, char *from, size_t bytes
     _mm_sfence();
 }
 
-/* Lines that are only partly written must be read after all, which small pieces do not repay. */
+/* It pays for whole lines: of any large piece, or of small aligned ones in a large transfer. */
 static bool suits_streaming(const struct spans *spans)
 {
     const struct iovec *sample = &spans->next[spans->count / 2];
-    return spans->streaming && __builtin_cpu_supports("avx2") &&
-           (spans->bytes / spans->count >= 2 * KIB ||
-            ((uintptr_t)sample->iov_base | sample->iov_len) % CACHE_LINE == 0);
+    return spans->groups && __builtin_cpu_supports("avx2") &&
+           (spans->bytes >= spans->count * 2 * KIB ||
+            (spans->streaming &&
+             ((uintptr_t)sample->iov_base | sample->iov_len) % CACHE_LINE == 0));
 }
 #endif
 
