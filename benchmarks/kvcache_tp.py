@@ -37,7 +37,7 @@ class Rank:
         self.kv = rng.bit_generator.random_raw(np.prod(shape) // 4).view(np.uint16).reshape(shape)
         self.pages = rng.permutation(2 * PAGES).reshape(2, PAGES)
         self.engine = pyxfer.Engine()
-        self.cache = pyxfer.KVCache(self.engine, self.kv, AXES, first_head=first_head)
+        self.cache = pyxfer.KVCache(self.engine, self.kv, axes=AXES, first_head=first_head)
         self.card = {"address": self.engine.address, "pages": self.pages}
         if tiny:
             self.pool = rng.bit_generator.random_raw(TINY_POOL // 8).reshape(-1, PIECE // 8)

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from pyxfer import _native
-from pyxfer.engine import Engine, Notification
-from pyxfer.errors import (
+from pyxfer._engine import Engine, Notification
+from pyxfer._errors import (
     BusyError,
     CancelledError,
     ClosedError,
@@ -30,12 +30,12 @@ from pyxfer.errors import (
     TimedOutError,
     UnauthenticatedError,
 )
-from pyxfer.peer import Field, Peer
-from pyxfer.region import Region, RemoteRegion
-from pyxfer.transfer import Arrival, Transfer, wait_any
+from pyxfer._peer import Field, Peer
+from pyxfer._region import Region, RemoteRegion
+from pyxfer._transfer import Arrival, Transfer, wait_any
 
 if TYPE_CHECKING:
-    from pyxfer.kv import KVCache
+    from pyxfer._kv import KVCache
 
 __version__: str
 
@@ -76,10 +76,18 @@ __all__ = [
     "wait_any",
 ]
 
+# Tracebacks and pickles must name these as users do.
+for _kind in (Notification, *(globals()[name] for name in __all__ if name.endswith("Error"))):
+    _kind.__module__ = __name__
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
 
 def __getattr__(name: str) -> Any:
     if name == "KVCache":  # it needs NumPy, which is slow to import
-        from pyxfer.kv import KVCache
+        from pyxfer._kv import KVCache
 
         return KVCache
     if name == "__version__":

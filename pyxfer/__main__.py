@@ -1,5 +1,5 @@
 import sys
 
-from pyxfer.cli import main
+from pyxfer._cli import main
 
 sys.exit(main())

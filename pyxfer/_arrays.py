@@ -4,8 +4,8 @@ from array import array
 from mmap import mmap
 from typing import Any
 
+from pyxfer._errors import InvalidError, InvalidTypeError
 from pyxfer._native import ffi, unsigned
-from pyxfer.errors import InvalidError, InvalidTypeError
 
 _UINT64_ARRAY = ffi.typeof("uint64_t[]")
 _from_buffer = ffi.from_buffer

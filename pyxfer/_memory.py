@@ -4,8 +4,8 @@ import math
 import sys
 from typing import Any, NamedTuple
 
+from pyxfer._errors import InvalidError, InvalidTypeError
 from pyxfer._native import ffi
-from pyxfer.errors import InvalidError, InvalidTypeError
 
 
 class Memory(NamedTuple):

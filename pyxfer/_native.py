@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pyxfer import errors
+from pyxfer import _errors as errors
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 

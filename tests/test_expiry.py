@@ -19,14 +19,14 @@ def test_a_write_that_was_given_up_never_lands(make_engine, node, transport, nby
     node.register("other", 8 * MIB)
     engine = make_engine(**limits)
     peer, local = engine.connect(node.address, timeout=60), engine.register(pattern(16 * MIB, 1))
-    pool, other = peer.region("pool", 60), peer.region("other", 60)
+    pool, other = peer.region("pool", timeout=60), peer.region("other", timeout=60)
     peer.write(local, other, 0, 0, 8 * MIB, timeout=60).wait()  # brings the rails up
     node.freeze()
     with pytest.raises(error):
         peer.write(local, pool, 0, 0, nbytes).wait()
     node.thaw()
     # A later write starts only when the target has dealt with all of the one before.
-    peer.write(local, peer.region("other", 60), 0, 0, 1, timeout=60).wait()
+    peer.write(local, peer.region("other", timeout=60), 0, 0, 1, timeout=60).wait()
     assert (node.memory("pool") == 7).all()
 
 

@@ -17,7 +17,7 @@ from harness import pattern
 from pyxfer import _memory
 from pyxfer._arrays import uint64_array
 from pyxfer._native import _ERRORS, ffi, lib
-from pyxfer.peer import _options
+from pyxfer._peer import _options
 
 NBYTES = 4096
 

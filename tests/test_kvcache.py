@@ -95,8 +95,8 @@ def test_any_two_layouts_agree_with_indexing(pair, data):
             view[layer][:, there[0], there[1], head - heads[target].start] = moved
 
     with (
-        KVCache(a, sides[0].layers, sides[0].axes, first_head=heads[0].start) as ours,
-        KVCache(b, sides[1].layers, sides[1].axes, first_head=heads[1].start),
+        KVCache(a, sides[0].layers, axes=sides[0].axes, first_head=heads[0].start) as ours,
+        KVCache(b, sides[1].layers, axes=sides[1].axes, first_head=heads[1].start),
     ):
         peer.ping().wait()  # hear that the last example's cache is gone
         (ours.send if push else ours.fetch)(peer, *pages, tokens=tokens, layers=layers).wait()
@@ -112,7 +112,7 @@ def pool(layers=2, pages=6, tokens=4, heads=2, dim=8, dtype=np.uint16, seed=None
 
 
 def cache(engine, memory, **arguments):
-    return KVCache(engine, memory, "kv page token head dim", **arguments)
+    return KVCache(engine, memory, axes="kv page token head dim", **arguments)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def cache(engine, memory, **arguments):
 )
 def test_equal_layouts_move_whole_pages(pair, axes, shape, pieces):
     a, b, peer = pair
-    ours, _ = (KVCache(engine, np.zeros((3, *shape), np.uint8), axes) for engine in (a, b))
+    ours, _ = (KVCache(engine, np.zeros((3, *shape), np.uint8), axes=axes) for engine in (a, b))
     transfer = ours.send(peer, [4, 1], [0, 3])
     transfer.wait()
     assert transfer.stats()["pieces"] == 3 * 2 * pieces
@@ -179,7 +179,7 @@ def test_a_ragged_end_leaves_the_other_pages_whole(pair, tokens):
     source = rng.integers(1, 256, (2, 260, 2, 8, 16, 4), np.uint8)
     target, wanted = np.zeros_like(source), np.zeros_like(source)
     here, there = (rng.permutation(260)[:256] for _ in range(2))
-    ours, _ = (KVCache(*side, "page kv head token dim") for side in ((a, source), (b, target)))
+    ours, _ = (KVCache(*side, axes="page kv head token dim") for side in ((a, source), (b, target)))
     (transfer := ours.send(peer, here, there, tokens=tokens)).wait()
     page, token = np.divmod(tokens, 16)
     wanted[:, there[page], :, :, token] = source[:, here[page], :, :, token]
@@ -195,7 +195,7 @@ def test_a_layout_in_format_1_is_understood(pair):
                      "page": 8, "token": 4, "head": 0, "dim": 1}]]}"""
     b.register(record % b.register(target)._key, name="kv-cache")
     source = np.arange(8, dtype=np.uint8).reshape(1, 2, 4)
-    KVCache(a, [source], "page token dim").send(peer, [0], [1]).wait()
+    KVCache(a, [source], axes="page token dim").send(peer, [0], [1]).wait()
     np.testing.assert_array_equal(target, [0 * source[0], 0 * source[0], source[0]])
 
 
@@ -315,13 +315,13 @@ def test_bad_pages_move_nothing(pair, pages, remote_pages, arguments, words):
 def test_a_bad_description_leaves_nothing_registered(layers, axes, words):
     with pyxfer.Engine() as engine:
         with pytest.raises(pyxfer.InvalidError, match=words):
-            KVCache(engine, layers, axes)
+            KVCache(engine, layers, axes=axes)
         assert engine.stats()["regions"] == []
 
 
 def test_closing_unregisters_and_revokes():
     with pyxfer.Engine() as engine:
-        with KVCache(engine, pool(), " KV, Page,token  head,dim, ") as closed:
+        with KVCache(engine, pool(), axes=" KV, Page,token  head,dim, ") as closed:
             arrival = closed.expect(7)
         assert engine.stats()["regions"] == []
         assert isinstance(arrival.exception(), pyxfer.RevokedError)

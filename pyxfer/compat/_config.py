@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pyxfer.errors import InvalidError
+from pyxfer._errors import InvalidError
 
 log = logging.getLogger("pyxfer")
 

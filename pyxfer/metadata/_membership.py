@@ -225,7 +225,7 @@ class Membership(Directory):
                 with contextlib.suppress(pyxfer.InvalidError):
                     peer = self._engine._dial(record.address, record.name)
                     stack.callback(peer.close)
-                    probes[record.name] = peer.ping(max(timeout, 0.001))
+                    probes[record.name] = peer.ping(timeout=max(timeout, 0.001))
             for name, probe in probes.items():
                 try:
                     probe.wait()

@@ -7,8 +7,8 @@ import pytest
 import cuda_double
 import pyxfer
 from cluster.commands import listener, run
-from pyxfer.cli import _session, _trace, _workloads, main
-from pyxfer.cli._pool import Pool
+from pyxfer._cli import _session, _trace, _workloads, main
+from pyxfer._cli._pool import Pool
 
 QUICK = "--seconds", "0.01", "--pool", "4M"
 LINES = ['{"timestamp": 0, "input_length": 100}', '{"timestamp": 1500, "input_length": 17}']

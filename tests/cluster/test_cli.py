@@ -17,8 +17,8 @@ def test_config_builds_a_c_program(tmp_path):
 
 
 def test_help_lists_the_commands_and_imports_none():
-    script = "import sys, pyxfer.cli\ntry: pyxfer.cli.main([])\nfinally: print(*sys.modules)"
+    script = "import sys, pyxfer._cli\ntry: pyxfer._cli.main([])\nfinally: print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"demo", "bench", "doctor", "top", "run", "metadata-server", "config"} <= set(words)
-    assert not {"numpy", "rich", "pyxfer.cli.top"} & set(words)
+    assert not {"numpy", "rich", "pyxfer._cli.top"} & set(words)
     assert "invalid choice" in run("dance", status=2).stderr

@@ -11,7 +11,7 @@ from verbs_double import Fabric
 import cuda_double
 from cluster import stores
 from cluster.commands import PYXFER, listener, run
-from pyxfer.cli import _findings, main
+from pyxfer._cli import _findings, main
 from rdma import sysfs_trees
 
 QUOTED = 'mlx5_4"temp"'

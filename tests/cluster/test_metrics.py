@@ -19,7 +19,7 @@ from cluster import stores
 from cluster.commands import run
 from harness import MIB, eventually
 from pyxfer import _monitor
-from pyxfer.cli import _show, top
+from pyxfer._cli import _show, top
 from rdma import sysfs_trees
 
 ODD = 'rank "0" \\ [bold]é\n'

@@ -113,7 +113,7 @@ def test_waiting_for_peers(url, member):
     assert [wait.result() for wait in waits] == [["b", "c"], ["b", "c"], ["c"]]
     assert a.wait_for_peers([]) == []
     with pytest.raises(pyxfer.InvalidError, match="timeout"):
-        a.peers(float("nan"))
+        a.peers(timeout=float("nan"))
 
 
 def test_a_lease_ends_with_its_holder_and_no_sooner(server, url, member, make_node):

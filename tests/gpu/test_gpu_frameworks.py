@@ -62,7 +62,7 @@ def test_a_kv_cache_changes_layout_between_gpus(make_node, transport):
             for half in range(2)
         )
         layer = [types.SimpleNamespace(__cuda_array_interface__=one) for one in interfaces]
-        here.cache = pyxfer.KVCache(here.engine, [layer], axes, first_head=first_head)
+        here.cache = pyxfer.KVCache(here.engine, [layer], axes=axes, first_head=first_head)
 
     allowed = "cuda,shm" if transport == "cuda" else transport  # the layout is in host memory
     source, target = make_node(transports=allowed), make_node(transports=allowed)

@@ -109,7 +109,7 @@ def cut(here, seed, share, how):
 
 def reaches(here, address):
     try:
-        return _peer(here, address).ping(5).wait()
+        return _peer(here, address).ping(timeout=5).wait()
     except (ConnectionError, TimeoutError):
         return False
 

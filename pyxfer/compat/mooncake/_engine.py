@@ -487,13 +487,13 @@ class TransferEngine:
     @_coded(-1, _PROBE_CODES)
     def send_probe(self, peer_server_name: str) -> int:
         """Return 0 if the peer answers."""
-        self._open.peer(peer_server_name).ping(self._open.connect_timeout).wait()
+        self._open.peer(peer_server_name).ping(timeout=self._open.connect_timeout).wait()
         return 0
 
     @_coded(0)
     def get_first_buffer_address(self, segment_name: str, /) -> int:
         """Return the start of the oldest region that the peer offers, or 0."""
-        regions = self._open.peer(segment_name).regions(self._open.connect_timeout)
+        regions = self._open.peer(segment_name).regions(timeout=self._open.connect_timeout)
         if not regions:
             raise pyxfer.NotFoundError(f"{segment_name!r} has registered no memory")
         return min(regions, key=lambda region: region._key).address

@@ -48,7 +48,7 @@ class Session:
             if not self._named:
                 host, port = _config.split_address(target, needs_port=True)
                 name = _config.join_address(host, self._default_port if port is None else port)
-            peer = self.engine.connect(name, self.connect_timeout, wait=False)
+            peer = self.engine.connect(name, timeout=self.connect_timeout, wait=False)
             return self._peers.setdefault(target, peer)
         if peer._refresh:
             peer._refresh(peer, None)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from pyxfer import _native
 from pyxfer._arrays import check_same_count, is_scalar, uint64_array
+from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError
 from pyxfer._native import NULL, check, encode, ffi, lib, text, unsigned
-from pyxfer.errors import InvalidError, InvalidTypeError, NotFoundError
-from pyxfer.region import Region, RemoteRegion
-from pyxfer.transfer import Transfer
+from pyxfer._region import Region, RemoteRegion
+from pyxfer._transfer import Transfer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from typing_extensions import Unpack
 
-    from pyxfer.engine import Engine
+    from pyxfer._engine import Engine
 
 _READ, _WRITE = lib.PYXFER_READ, lib.PYXFER_WRITE
 _OUT = ffi.typeof("pyxfer_transfer **")
@@ -167,11 +167,11 @@ class Peer:
         """What carries host memory to the peer, once chosen. `Engine.stats` gives the reason."""
         return text(self._describe().transport) or None
 
-    def region(self, name: str, timeout: float | None = None) -> RemoteRegion:
+    def region(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
         """Ask the peer for a region. With a `timeout`, wait that long for it to be registered."""
         c_name, info = encode(name, "the region's name"), _native.struct("pyxfer_region_info")
         end, pause = time.monotonic() + (timeout or 0), 0.001
-        self.ping(timeout or None).wait()
+        self.ping(timeout=timeout or None).wait()
         while True:
             status = lib.pyxfer_peer_find_region(self._handle, c_name, info)
             if status != lib.PYXFER_NOT_FOUND or time.monotonic() >= end:
@@ -179,12 +179,12 @@ class Peer:
                 return RemoteRegion(info)
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
-            if not (ping := self.ping(timeout)).wait(end - time.monotonic()):
+            if not (ping := self.ping(timeout=timeout)).wait(end - time.monotonic()):
                 ping.cancel()
 
-    def regions(self, timeout: float | None = None) -> list[RemoteRegion]:
+    def regions(self, *, timeout: float | None = None) -> list[RemoteRegion]:
         """Ask the peer for all the regions that it offers, in the order of their addresses."""
-        self.ping(timeout).wait()
+        self.ping(timeout=timeout).wait()
         found: list[RemoteRegion] = []
         info, address = _native.struct("pyxfer_region_info"), 0
         while not (status := lib.pyxfer_peer_next_region(self._handle, address, info)):
@@ -262,7 +262,7 @@ class Peer:
             {"notify": data, "timeout": timeout, "request": request, "more": more}
         )
 
-    def ping(self, timeout: float | None = None) -> Transfer:
+    def ping(self, *, timeout: float | None = None) -> Transfer:
         """Start a round trip that carries nothing. It connects first if need be."""
         return self._round_trip({"timeout": timeout})
 

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from pyxfer.cli import _gpu
+from pyxfer._cli import _gpu
 
 Digests = NDArray[np.uint64]
 

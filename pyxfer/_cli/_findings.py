@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from pyxfer.cli import _show
+from pyxfer._cli import _show
 
 Entry = dict[str, Any]
 Level = Literal["ok", "note", "warning", "broken"]

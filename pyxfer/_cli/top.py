@@ -14,7 +14,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from pyxfer import _monitor
-from pyxfer.cli import _arguments, _show
+from pyxfer._cli import _arguments, _show
 
 Entry = dict[str, Any]
 

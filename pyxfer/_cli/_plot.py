@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from pyxfer.cli import _show
+from pyxfer._cli import _show
 
 
 def check(path: Path) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyxfer
-from pyxfer.cli import _pool, _show
-from pyxfer.cli._models import Model
-from pyxfer.cli._session import Client
-from pyxfer.cli._trace import Trace
+from pyxfer._cli import _pool, _show
+from pyxfer._cli._models import Model
+from pyxfer._cli._session import Client
+from pyxfer._cli._trace import Trace
 
 Entry = dict[str, Any]
 Indexes = NDArray[np.int64]

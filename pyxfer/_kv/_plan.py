@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyxfer.errors import InvalidError
-from pyxfer.kv._layout import Layout, Part
+from pyxfer._errors import InvalidError
+from pyxfer._kv._layout import Layout, Part
 
 Words = NDArray[np.uint64]
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pyxfer._errors import InvalidError, InvalidTypeError
 from pyxfer._memory import Memory, describe
-from pyxfer.errors import InvalidError, InvalidTypeError
 
 _AXES = ("page", "token", "head", "dim", "kv")
 _VERSION = 1

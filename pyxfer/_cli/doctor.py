@@ -20,8 +20,8 @@ from rich.table import Table
 
 import pyxfer
 from pyxfer import _native
-from pyxfer.cli import _findings, _gpu, _session, _show, _workloads
-from pyxfer.cli._findings import Finding, Findings
+from pyxfer._cli import _findings, _gpu, _session, _show, _workloads
+from pyxfer._cli._findings import Finding, Findings
 from pyxfer.compat import _config
 
 Entry = dict[str, Any]

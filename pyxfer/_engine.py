@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyxfer import _memory, _native
 from pyxfer._core import Core
+from pyxfer._errors import InvalidError, InvalidTypeError
 from pyxfer._native import PENDING, check, encode, ffi, lib, text, unsigned
-from pyxfer.errors import InvalidError, InvalidTypeError
-from pyxfer.peer import Peer
-from pyxfer.region import Access, Region
-from pyxfer.transfer import Arrival
+from pyxfer._peer import Peer
+from pyxfer._region import Access, Region
+from pyxfer._transfer import Arrival
 
 if TYPE_CHECKING:
     from pyxfer._events import Events
@@ -121,7 +121,7 @@ class Engine:
         address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
         return Region(self, address, nbytes, name, access, False, owner)
 
-    def connect(self, target: str, timeout: float | None = None, *, wait: bool = True) -> Peer:
+    def connect(self, target: str, *, timeout: float | None = None, wait: bool = True) -> Peer:
         """Connect to an engine by its address, or by its name if there is a metadata store.
 
         With `wait=False` this returns before the handshake, and transfers report its failure.
@@ -136,7 +136,7 @@ class Engine:
         if wait:
             timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
             try:
-                peer.ping(timeout).wait()
+                peer.ping(timeout=timeout).wait()
             except BaseException:
                 peer.close()
                 raise
@@ -152,11 +152,13 @@ class Engine:
         """
         check(lib.pyxfer_disconnect(self._handle, encode(name, "the peer's name")))
 
-    def peers(self, timeout: float | None = None) -> list[str]:
+    def peers(self, *, timeout: float | None = None) -> list[str]:
         """The names of the other engines in the metadata store."""
         return self._directory.peers(timeout)
 
-    def wait_for_peers(self, peers: int | Iterable[str], timeout: float | None = None) -> list[str]:
+    def wait_for_peers(
+        self, peers: int | Iterable[str], *, timeout: float | None = None
+    ) -> list[str]:
         """Wait until that many engines in the store, or the named ones, answer. Return them."""
         return self._directory.wait_for_peers(peers, timeout)
 

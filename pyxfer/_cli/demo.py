@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyxfer
-from pyxfer.cli._session import open_engine
+from pyxfer._cli._session import open_engine
 
 _LAYERS, _HEADS, _DIM, _PAGE = 32, 8, 128, 16
 _TOKENS, _ROUNDS = 1024, 5
@@ -46,7 +46,7 @@ def _decode(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     pool, prompt = _pool(), _prompt()
     with open_engine("decode", advertise="127.0.0.1") as engine:
-        cache = pyxfer.KVCache(engine, pool, _AXES)
+        cache = pyxfer.KVCache(engine, pool, axes=_AXES)
         pipe.send(engine.address)
         for request in range(_ROUNDS):
             pages = _scattered(request + 1)
@@ -62,7 +62,7 @@ def _decode(pipe: Connection) -> None:
 def _prefill(engine: pyxfer.Engine, pipe: Connection) -> int:
     pool, pages = _pool(), _scattered(0)
     pool[:, :, pages] = _prompt()
-    cache = pyxfer.KVCache(engine, pool, _AXES)
+    cache = pyxfer.KVCache(engine, pool, axes=_AXES)
     peer = engine.connect(pipe.recv())
     times = []
     for request in range(_ROUNDS):

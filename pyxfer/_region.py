@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyxfer import _memory, _native
+from pyxfer._errors import InvalidError, StaleError
 from pyxfer._native import NULL, check, ffi, lib, text
-from pyxfer.errors import InvalidError, StaleError
 
 if TYPE_CHECKING:
-    from pyxfer.engine import Engine
+    from pyxfer._engine import Engine
 
 Access = Literal["read-write", "read", "write", "local"]
 

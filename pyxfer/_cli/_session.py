@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import pyxfer
-from pyxfer.cli._pool import Pool
+from pyxfer._cli._pool import Pool
 
 Entry = dict[str, Any]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pyxfer import _native
+from pyxfer._errors import Error, InvalidError, InvalidTypeError
 from pyxfer._native import PENDING, SLICE, check, ffi, lib, text
-from pyxfer.errors import Error, InvalidError, InvalidTypeError
 
 if TYPE_CHECKING:
-    from pyxfer.engine import Engine
+    from pyxfer._engine import Engine
 
 _Self = TypeVar("_Self", bound="_Operation")
 
@@ -140,7 +140,7 @@ class Arrival(_Operation):
         self.revoke()
 
 
-def wait_any(transfers: Iterable[_Self], timeout: float | None = None) -> _Self | None:
+def wait_any(transfers: Iterable[_Self], *, timeout: float | None = None) -> _Self | None:
     """Return one of these transfers or arrivals that has ended, in success or failure.
 
     They must be of one engine. Returns None if all are under way after `timeout` seconds.

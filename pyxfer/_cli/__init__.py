@@ -1,4 +1,4 @@
-"""The `pyxfer` command. Its flags are public; the modules in this package are not.
+"""The `pyxfer` command.
 
 A command is a module with `configure(parser)` and `main(args) -> int`, imported only when it runs.
 """
@@ -12,8 +12,6 @@ import sys
 from collections.abc import Sequence
 
 import pyxfer
-
-__all__ = ["main"]
 
 _COMMANDS = {
     "demo": "move a KV cache between two processes, and check it",

@@ -17,11 +17,11 @@ from typing import Any
 from rich.progress import Progress, TimeElapsedColumn
 
 import pyxfer
+from pyxfer._cli import _arguments, _session, _show, _trace, _workloads
+from pyxfer._cli._arguments import list_of, one_of
+from pyxfer._cli._models import MODELS
+from pyxfer._cli._workloads import Cell
 from pyxfer._extras import require
-from pyxfer.cli import _arguments, _session, _show, _trace, _workloads
-from pyxfer.cli._arguments import list_of, one_of
-from pyxfer.cli._models import MODELS
-from pyxfer.cli._workloads import Cell
 
 Entry = dict[str, Any]
 
@@ -106,7 +106,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("give --trace to the end that runs --peer")
     if args.plot:
         require("matplotlib", "plot", "--plot")
-        from pyxfer.cli import _plot
+        from pyxfer._cli import _plot
 
         _plot.check(args.plot)
     if args.listen:

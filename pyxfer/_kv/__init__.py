@@ -12,22 +12,20 @@ import numpy as np
 
 from pyxfer import _native
 from pyxfer._arrays import uint64_array
+from pyxfer._errors import ClosedError, InvalidError, LimitError, NotFoundError, OutOfRangeError
+from pyxfer._kv import _layout
+from pyxfer._kv._plan import Plan
 from pyxfer._memory import Memory
 from pyxfer._native import ffi, lib, unsigned
-from pyxfer.errors import ClosedError, InvalidError, LimitError, NotFoundError, OutOfRangeError
-from pyxfer.kv import _layout
-from pyxfer.kv._plan import Plan
-from pyxfer.region import Region
+from pyxfer._region import Region
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
     from typing_extensions import Unpack
 
-    from pyxfer.engine import Engine
-    from pyxfer.peer import Options, Peer
-    from pyxfer.transfer import Arrival, Transfer
-
-__all__ = ["KVCache"]
+    from pyxfer._engine import Engine
+    from pyxfer._peer import Options, Peer
+    from pyxfer._transfer import Arrival, Transfer
 
 _MAX_RECORD = 4 << 20  # bytes; a tensor takes about 170
 
@@ -45,8 +43,8 @@ class KVCache:
         self,
         engine: Engine,
         layers: Iterable[Any],
-        axes: str = "page token head dim",
         *,
+        axes: str = "page token head dim",
         first_head: int = 0,
         name: str = "kv-cache",
     ) -> None:
@@ -188,7 +186,7 @@ class KVCache:
     def _plan(self, peer: Peer, timeout: float | None) -> Plan:
         """Return the plan for the cache that the peer has now, which a restart changes."""
         if not peer.connected:
-            peer.ping(timeout).wait()
+            peer.ping(timeout=timeout).wait()
         known, info = self._plans.get(peer), _native.struct("pyxfer_region_info")
         name = _native.encode(self._name, "name")
         missing = lib.pyxfer_peer_find_region(peer._handle, name, info)
@@ -196,7 +194,7 @@ class KVCache:
             return known[1]
         who = f"the cache {self._name!r} of {peer.name or peer.address!r}"
         try:
-            remote = peer.region(self._name, timeout)
+            remote = peer.region(self._name, timeout=timeout)
         except NotFoundError:
             raise NotFoundError(f"{who} does not exist: that engine must make it first") from None
         record = bytearray(min(remote.nbytes, _MAX_RECORD))
