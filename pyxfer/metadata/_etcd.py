@@ -10,8 +10,8 @@ from etcd3gw.exceptions import Etcd3Exception
 
 from pyxfer.metadata._location import REQUEST_TIMEOUT, Location
 
-_LOGIN_NEEDED = ("invalid auth token", "user name is empty", "revision of auth store is old")
-_DENIED = (*_LOGIN_NEEDED, "authentication failed", "permission denied")
+_EXPIRED = ("invalid auth token", "revision of auth store is old")
+_DENIED = ("user name is empty", "authentication failed", "permission denied")
 
 
 def _base64(data: str | bytes) -> str:
@@ -27,8 +27,9 @@ class Client:
             Etcd3Client(host, port, protocol, timeout=REQUEST_TIMEOUT, api_path="/v3/")
             for host, port in location.endpoints
         )
-        # Given with each request, as REQUESTS_CA_BUNDLE would outrank a session's own.
-        self._tls = {
+        # Given with each request, or REQUESTS_CA_BUNDLE and ~/.netrc would outrank the session's.
+        self._options = {
+            "auth": lambda request: request,
             "verify": location.ca_file or True,
             "cert": location.cert_file and (location.cert_file, location.key_file),
         }
@@ -51,10 +52,8 @@ class Client:
         return bool(self._call("kv/txn", compare=[test], success=[change]).get("succeeded"))
 
     def renew(self, name: str, record: bytes, ttl: float) -> bool:
-        reply = self._call("lease/keepalive", ID=self._lease)
-        if "result" not in reply:  # a stream reports its failure in the body
-            raise ConnectionError(str(reply.get("error")))
-        return "TTL" in reply["result"] and self.get(name) == record  # no TTL: it has expired
+        lease = self._call("lease/keepalive", ID=self._lease)["result"]
+        return "TTL" in lease and self.get(name) == record  # no TTL: it has expired
 
     def names(self) -> list[str]:
         start = self._location.key("")
@@ -71,24 +70,39 @@ class Client:
         for _ in range(len(self._members)):
             try:
                 return self._call_member(self._members[0], method, request)
-            except Etcd3Exception as error:
-                failure = error.detail_text or str(error)
+            except ConnectionError as error:
+                failure = str(error)
             if any(words in failure for words in _DENIED):
                 raise PermissionError(failure)
             self._members.rotate(-1)
         raise ConnectionError(failure)
 
     def _call_member(self, member: Etcd3Client, method: str, request: dict[str, Any]) -> Any:
-        def post(method: str, request: dict[str, Any]) -> Any:
-            return member.post(member.get_url(method), json=request, **self._tls)
+        headers = member.session.headers
+        if "Authorization" in headers:
+            try:
+                return self._post(member, method, request)
+            except ConnectionError as error:
+                # Whatever the failure: to a token from before it was restored, etcd says nothing.
+                del headers["Authorization"]
+                if not any(words in str(error) for words in _EXPIRED):
+                    raise
+        if self._location.user:
+            login = {"name": self._location.user, "password": self._location.password}
+            try:
+                headers["Authorization"] = self._post(member, "auth/authenticate", login)["token"]
+            except ConnectionError as error:
+                if "authentication is not enabled" not in str(error):
+                    raise
+        return self._post(member, method, request)
 
+    def _post(self, member: Etcd3Client, method: str, request: dict[str, Any]) -> Any:
         try:
-            return post(method, request)
+            reply = member.post(member.get_url(method), json=request, **self._options)
         except Etcd3Exception as error:
-            text = error.detail_text or ""
-            if not self._location.user or not any(words in text for words in _LOGIN_NEEDED):
-                raise
-        member.session.headers.pop("Authorization", None)
-        login = {"name": self._location.user, "password": self._location.password}
-        member.session.headers["Authorization"] = post("auth/authenticate", login)["token"]
-        return post(method, request)
+            raise ConnectionError(error.detail_text or str(error)) from None
+        except OSError as error:  # a reply that is cut short or is no JSON, which etcd3gw passes on
+            raise ConnectionError(f"{member.host} gave a bad reply: {error}") from None
+        if "error" in reply:  # a stream, such as a renewal, reports its failure under status 200
+            raise ConnectionError(str(reply["error"]))
+        return reply

@@ -62,10 +62,13 @@ class Client:
                 return [self._location.name(key) for key in keys]
 
     def close(self) -> None:
-        self._client.close()
+        self._client.connection_pool.disconnect()
 
     def _call(self, *command: str | bytes | int) -> Any:
         try:
             return self._client.execute_command(*command)  # type: ignore[no-untyped-call]
         except _DENIED as error:
             raise PermissionError(str(error)) from None
+        except redis.ResponseError:
+            self.close()  # after a failover it is a replica, and the host name leads elsewhere
+            raise

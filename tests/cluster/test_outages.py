@@ -1,14 +1,17 @@
 """A store that is absent, frozen, wiped or without its leader."""
 
 import contextlib
+import http.server
 import threading
 
 import pytest
+import redis
 
 import pyxfer
 from cluster import stores
 from cluster.stores import reaches
 from harness import eventually
+from pyxfer.metadata._location import parse
 
 KINDS = ["etcd", "redis", "http"]
 
@@ -113,6 +116,45 @@ def test_the_http_roster_is_mended(tmp_path, stack, member):
     a, _ = member("a", server.url), member("b", server.url, peer_timeout=2)
     assert stores.ask_http(server, "PUT", "pyxfer/default/roster", b"a\ngone")[0] == 200
     eventually(lambda: a.engine.peers() == ["b"])
+
+
+@pytest.mark.parametrize(
+    ("body", "missing"),
+    [(b'{"error":{"grpc_code":14,"message":"etcdserver: no leader"}}', 0), (b'{"res', 9), (b"", 0)],
+    ids=["error in a stream", "cut short", "no JSON"],
+)
+def test_any_bad_reply_leads_to_the_next_etcd_member(body, missing, tmp_path, stack, member):
+    class Ailing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.send_header("Content-Length", len(body) + missing)
+            self.end_headers()
+            self.wfile.write(body)
+
+    ailing = stack.enter_context(http.server.HTTPServer(("127.0.0.1", 0), Ailing))
+    threading.Thread(target=ailing.serve_forever, args=[0.05]).start()
+    stack.callback(ailing.shutdown)
+    server = stack.enter_context(stores.etcd(tmp_path))
+    member("first", server.url).engine.close()  # the store is ready
+    client = parse(f"{server.url},127.0.0.1:{ailing.server_port}").open()
+    stack.callback(client.close)
+    assert client.swap("a", None, b"record", 60)
+    client._members.rotate()
+    assert client.renew("a", b"record", 60)
+
+
+def test_a_redis_that_was_demoted_is_dialled_anew(tmp_path, stack):
+    """After a failover, its host name leads to the new primary."""
+    server = stack.enter_context(stores.redis(tmp_path))
+    client, admin = parse(server.url).open(), redis.Redis("127.0.0.1", server.port)
+    stack.callback(client.close)
+    assert client.swap("a", None, b"record", 60)
+    connection = client._call("CLIENT", "ID")
+    admin.execute_command("REPLICAOF", "127.0.0.1", *stores.free_ports(1))
+    with pytest.raises(redis.RedisError, match="read only"):
+        client.renew("a", b"record", 60)
+    assert client._call("CLIENT", "ID") != connection
 
 
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
