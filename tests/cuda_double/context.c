@@ -37,8 +37,9 @@ void tally(const char *name, long change)
     counter(name)->value += change;
 }
 
-/* How often a call was made, how many "blocks" were launched or bytes "copied", or how many
- * "contexts", "mappings", "streams", "events", "handles" or "pinned" bytes exist. */
+/* How often a call was made, how many "blocks" were launched, how many bytes were "copied" or, by a
+ * kernel, "copied narrowly", or how many "contexts", "mappings", "streams", "events", "handles" or
+ * "pinned" bytes exist. */
 long double_count(const char *name)
 {
     pthread_mutex_lock(&lock);
@@ -223,6 +224,14 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
     tally("contexts", !gpu->retained);
     gpu->retained = true;
     *context = gpu;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
+{
+    BEGIN_ON(device);
+    *flags = gpu->flags;
+    *active = gpu->retained;
     return CUDA_SUCCESS;
 }
 

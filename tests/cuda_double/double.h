@@ -64,6 +64,9 @@ void tally(const char *name, long change);
 /* Spoils any capture that forbids unsafe calls, and says whether there was one. */
 bool spoil_captures(void);
 
+/* As a real driver may, before it loads a module, frees or unmaps. It lets go of the lock. */
+void wait_for_context(void);
+
 /* Where the CPU finds bytes that this context's GPU may touch. Aborts if it may not. */
 char *reach(CUcontext context, CUdeviceptr address, size_t bytes);
 bool within_one_allocation(CUdeviceptr address, size_t bytes);

@@ -188,6 +188,7 @@ CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags)
 CUresult cuMemFreeHost(void *address)
 {
     BEGIN(NO_CAPTURE);
+    wait_for_context();
     struct block *block = find_exactly((uintptr_t)address, PINNED);
     REQUIRE(block);
     munmap(address, block->backing.size);
@@ -290,6 +291,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
     const struct block *block = find(address);
     if (!block || block->kind != PLAIN)
         return CUDA_ERROR_INVALID_VALUE;
+    REQUIRE(address == block->address);
     *handle = (CUipcMemHandle){0};
     memcpy(handle, &block->backing, sizeof block->backing);
     return CUDA_SUCCESS;
@@ -325,6 +327,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsi
 CUresult cuIpcCloseMemHandle(CUdeviceptr address)
 {
     BEGIN(NO_CAPTURE);
+    wait_for_context();
     struct block *block = find_exactly(address, OPENED);
     REQUIRE(block && block->ordinal == current()->ordinal);
     return --block->references ? CUDA_SUCCESS : drop(block);
@@ -445,6 +448,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 {
     BEGIN(NO_CAPTURE);
+    wait_for_context();
     REQUIRE(size && size % CHUNK == 0);
     for (size_t at = 0; at < size; at += CHUNK)
         drop(find_exactly(address + at, MAPPED));

@@ -105,6 +105,7 @@ static void run_kernel(CUcontext context, const struct work *work)
            work->count * sizeof *moves);
     for (struct move *move = moves; move < moves + work->count; move++) {
         tally("copied", (long)move->bytes);
+        tally("copied narrowly", (move->to ^ move->from) % sizeof(uint4) ? (long)move->bytes : 0);
         move->to = (uintptr_t)reach(context, move->to, move->bytes);
         move->from = (uintptr_t)reach(context, move->from, move->bytes);
     }
@@ -232,12 +233,17 @@ CUresult cuStreamSynchronize(CUstream stream)
     return stream->capturing ? spoil(stream) : wait_for(end_of(stream));
 }
 
-CUresult cuCtxSynchronize(void)
+void wait_for_context(void)
 {
-    BEGIN(NO_CAPTURE);
     for (CUstream stream = streams; stream; stream = stream->next)
         if (stream->context == current())
             wait_for(end_of(stream));
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    BEGIN(NO_CAPTURE);
+    wait_for_context();
     return CUDA_SUCCESS;
 }
 
@@ -351,6 +357,7 @@ CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes)
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     BEGIN(NO_CAPTURE);
+    wait_for_context();
     REQUIRE(strstr(image, ".version 7.0\n") && strstr(image, ".entry pyxfer_copy("));
     *module = (CUmodule)current();
     return lacks("jit") ? JIT_COMPILER_NOT_FOUND : CUDA_SUCCESS;

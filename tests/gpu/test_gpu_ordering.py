@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import types
 from collections import namedtuple
 from ctypes import byref, c_void_p
@@ -59,13 +60,73 @@ def test_a_stalled_stream_delays_only_its_own_transfer_and_not_past_the_deadline
     assert np.array_equal(target.memory("kv"), pattern(MIB, 9))
 
 
+def test_transfers_behind_one_stream_cost_one_poll(make_pair):
+    initiator, target = make_pair(MIB, double={})
+    count, least_pause = 1000, 10e-6
+
+    def polls_a_second(here):
+        gpu, local, remote = here.gpu, here.regions["kv"], here.peer.region("kv")
+        stream, other = gpu.stream(), gpu.stream()
+        release = gpu.fill_later(stream, local.address, count, 7)
+        transfers = [
+            here.peer.write(local, remote, at, at, 1, after=stream.value) for at in range(count)
+        ]
+        release_other = gpu.fill_later(other, local.address + count, 1, 7)
+        independent = here.peer.write(local, remote, count, count, 1, after=other.value)
+        release_other()
+        independent.wait()
+        start, before = time.monotonic(), gpu.driver.double_count(b"cuEventQuery")
+        assert not transfers[0].wait(0.1)
+        rate = (gpu.driver.double_count(b"cuEventQuery") - before) / (time.monotonic() - start)
+        release()
+        for transfer in transfers:
+            transfer.wait()
+        return rate
+
+    assert initiator.call(polls_a_second) < 1 / least_pause
+    assert (target.memory("kv")[: count + 1] == 7).all()
+    assert initiator.count("events") == target.count("events")
+
+
+def test_host_memory_follows_an_event_from_a_thread_that_has_no_context(make_node):
+    initiator, target = make_node(), make_node()
+    for node in initiator, target:
+        node.register("kv", MIB, kind="pinned")
+    initiator.connect(target.address)
+
+    def write(here):
+        gpu, local, remote = here.gpu, here.regions["kv"], here.peer.region("kv")
+        stream, event = gpu.stream(), gpu.get("cuEventCreate", 2)
+        release = gpu.fill_later(stream, local.address, MIB, 7)
+        gpu.call("cuEventRecord", event, stream)
+        gpu.call("cuCtxSetCurrent", None)
+        after = types.SimpleNamespace(cuda_event=event.value)
+        transfer = here.peer.write(local, remote, after=after)
+        try:
+            assert not transfer.wait(0.05)
+        finally:
+            release()
+        transfer.wait()
+
+    initiator.call(write)
+    assert (target.memory("kv") == 7).all()
+
+
 def test_closing_ends_a_wait_and_frees_all_that_the_engine_made(make_pair):
     initiator, _ = make_pair(MIB, double={})
     initiator.move("read", "kv", "kv")
     initiator.call(start_after_producer, "stream")
-    initiator.call(lambda here: here.engine.close())
-    with pytest.raises((pyxfer.RevokedError, pyxfer.ClosedError)):
-        initiator.finish()
+
+    def close(here):
+        """Freeing waits for the GPU, but the transfer ends before that."""
+        closing = threading.Thread(target=here.engine.close)
+        closing.start()
+        with pytest.raises((pyxfer.RevokedError, pyxfer.ClosedError)):
+            here.transfer.wait()
+        here.release()
+        closing.join()
+
+    initiator.call(close)
     left = {name: initiator.count(name) for name in ("pinned", "events", "mappings", "streams")}
     assert left == {"pinned": 0, "events": 0, "mappings": 0, "streams": 1}  # the producer's
 

@@ -85,6 +85,7 @@ enum { CUDA_CONSTANTS(ENUMERATE) };
     X(cuDeviceGetName, char *, int, CUdevice)                                                      \
     X(cuDeviceGetPCIBusId, char *, int, CUdevice)                                                  \
     X(cuDeviceGetUuid_v2, CUuuid *, CUdevice)                                                      \
+    X(cuDevicePrimaryCtxGetState, CUdevice, unsigned *, int *)                                     \
     X(cuDevicePrimaryCtxRetain, CUcontext *, CUdevice)                                             \
     X(cuDriverGetVersion, int *)                                                                   \
     X(cuEventCreate, CUevent *, unsigned)                                                          \

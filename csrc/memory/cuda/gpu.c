@@ -93,8 +93,14 @@ struct gpu *gpu_holding(CUdeviceptr address)
 
 struct gpu *gpu_in_use(void)
 {
-    for (struct gpu *gpu = gpus, *end = gpus + gpu_count(); gpu < end; gpu++)
+    const struct gpu *end = gpus + gpu_count();
+    for (struct gpu *gpu = gpus; gpu < end; gpu++)
         if (gpu->context)
+            return gpu;
+    unsigned flags = 0;
+    int active = 0;
+    for (struct gpu *gpu = gpus; gpu < end; gpu++)
+        if (cuda.cuDevicePrimaryCtxGetState(gpu->device, &flags, &active) == CUDA_SUCCESS && active)
             return gpu;
     return NULL;
 }

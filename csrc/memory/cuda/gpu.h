@@ -22,7 +22,7 @@ struct gpu *gpu_at(unsigned ordinal);
 /* Each gives NULL if there is none. */
 struct gpu *gpu_in(const struct place *place);
 struct gpu *gpu_holding(CUdeviceptr address);
-struct gpu *gpu_in_use(void); /* any one that has been entered */
+struct gpu *gpu_in_use(void); /* one that has been entered, or else any that has a context */
 
 int gpu_attribute(const struct gpu *gpu, CUdevice_attribute attribute);         /* 0 if unknown */
 uint64_t pointer_attribute(CUdeviceptr address, CUpointer_attribute attribute); /* likewise */

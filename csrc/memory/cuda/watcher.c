@@ -12,8 +12,12 @@
 #define LEAST_PAUSE (10 * MICROSECOND)
 #define MOST_PAUSE MILLISECOND
 
+/* The watches on one stream end in order, so they form a queue, and only its first is polled. Each
+ * poll takes a lock in the driver that the application's launches need too. */
 struct watch {
     struct list link;
+    struct watch *behind, *last; /* `last` is kept up only in the first */
+    const void *queue;           /* names the queue within the context */
     CUcontext context;
     CUevent event;
     int64_t since;
@@ -66,17 +70,45 @@ static bool settle(struct watch *watch, bool closing)
     if (status == PYXFER_PENDING)
         return false;
     watch->ready(watch->argument, status ? &error : NULL);
-    list_remove(&watch->link);
-    free(watch);
     return true;
+}
+
+static void enqueue(struct list *firsts, struct watch *watch)
+{
+    list_remove(&watch->link);
+    LIST_EACH (first, firsts, struct watch, link) {
+        if (first->queue == watch->queue && first->context == watch->context) {
+            first->last->behind = watch;
+            first->last = watch;
+            return;
+        }
+    }
+    watch->last = watch;
+    list_append(firsts, &watch->link);
+}
+
+/* Returns when the youngest watch that is left in the queue began, or 0. */
+static int64_t settle_queue(struct watch *first, bool closing)
+{
+    while (first && settle(first, closing)) {
+        struct watch *next = first->behind;
+        if (next) {
+            next->last = first->last;
+            list_append(&first->link, &next->link); /* in its place */
+        }
+        list_remove(&first->link);
+        free(first);
+        first = next;
+    }
+    return first ? first->last->since : 0;
 }
 
 static void *run(void *argument)
 {
     struct watcher *watcher = argument;
     prctl(PR_SET_TIMERSLACK, LEAST_PAUSE);
-    struct list watches;
-    list_init(&watches);
+    struct list firsts;
+    list_init(&firsts);
     int64_t next_poll = NEVER;
     for (bool closing = false; !closing;) {
         struct timespec until = clock_timespec(next_poll);
@@ -84,14 +116,15 @@ static void *run(void *argument)
         if (list_empty(&watcher->fresh) && !watcher->closing)
             pthread_cond_timedwait(&watcher->changed, &watcher->lock, &until);
         LIST_EACH (watch, &watcher->fresh, struct watch, link)
-            list_move(&watches, &watch->link);
+            enqueue(&firsts, watch);
         closing = watcher->closing;
         pthread_mutex_unlock(&watcher->lock);
 
         int64_t youngest = 0;
-        LIST_EACH (watch, &watches, struct watch, link)
-            if (!settle(watch, closing))
-                youngest = watch->since;
+        LIST_EACH (first, &firsts, struct watch, link) {
+            int64_t since = settle_queue(first, closing);
+            youngest = MAX(youngest, since);
+        }
         int64_t now = clock_now(), pause = MIN(MAX((now - youngest) / 16, LEAST_PAUSE), MOST_PAUSE);
         next_poll = youngest ? now + pause : NEVER;
     }
@@ -120,7 +153,7 @@ static pyxfer_status hand_over(struct watcher *watcher, struct watch watch, stru
 }
 
 /* A stream knows its context. A default stream or an event goes with the transfer's GPU, or else
- * with the caller's. */
+ * with the caller's, or on a thread that has none with any GPU in use. */
 static pyxfer_status enter(struct gpu *gpu, CUstream stream, CUstreamCaptureMode *mode,
                            struct error *error)
 {
@@ -168,6 +201,8 @@ static pyxfer_status start_watch(struct watcher *watcher, struct watch watch, bo
     cuda.cuCtxGetCurrent(&watch.context);
     if (cuda_check(cuda.cuEventCreate(&watch.event, CU_EVENT_DISABLE_TIMING), WAIT_ACTION, error))
         return error->status;
+    /* Each thread's own default stream has the same handle. */
+    watch.queue = is_event || handle == CU_STREAM_PER_THREAD ? (void *)watch.event : handle;
     CUresult result =
         is_event ? follow_event(watch.event, handle) : cuda.cuEventRecord(watch.event, handle);
     pyxfer_status status = cuda_check(result, WAIT_ACTION, error);
