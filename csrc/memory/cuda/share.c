@@ -1,6 +1,5 @@
 #include "memory/cuda/share.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -73,14 +72,9 @@ void share_take_sample(struct share *share, struct copier *copier, struct iovec 
     memcpy(sample->uuid, copier->gpu->place.uuid, sizeof sample->uuid);
 }
 
-static uint64_t mapped_bytes(const struct import *import)
-{
-    return import->chunk_count ? import->chunk_ends[import->chunk_count - 1] : 0;
-}
-
 bool import_is_whole(const struct import *import)
 {
-    return import->share.sharing != SHARED_BY_CHUNKS || mapped_bytes(import) == import->share.span;
+    return import->share.sharing != SHARED_BY_CHUNKS || import->mapped == import->share.span;
 }
 
 static CUresult map_chunk(struct import *import, int fd, uint64_t bytes)
@@ -94,27 +88,22 @@ static CUresult map_chunk(struct import *import, int fd, uint64_t bytes)
                                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     if (result != CUDA_SUCCESS)
         return result;
-    result = cuda.cuMemMap(import->reservation + mapped_bytes(import), bytes, 0, handle, 0);
+    result = cuda.cuMemMap(import->reservation + import->mapped, bytes, 0, handle, 0);
     cuda.cuMemRelease(handle); /* the mapping keeps the memory */
     return result;
 }
 
 pyxfer_status import_chunk(struct import *import, int fd, uint64_t bytes, struct error *error)
 {
-    uint64_t mapped = mapped_bytes(import);
-    if (import_is_whole(import) || bytes == 0 || bytes > import->share.span - mapped)
+    if (import_is_whole(import) || bytes == 0 || bytes > import->share.span - import->mapped)
         return error_set(error, PYXFER_INVALID, "the peer shared a chunk outside its own region");
-    uint64_t *ends = reallocarray(import->chunk_ends, import->chunk_count + 1, sizeof *ends);
-    if (!ends)
-        return error_no_memory(error);
-    import->chunk_ends = ends;
     CUstreamCaptureMode mode;
     if (gpu_enter(gpu_in_use(), &mode, error))
         return error->status;
     CUresult result = map_chunk(import, fd, bytes);
     gpu_leave(mode);
     if (result == CUDA_SUCCESS)
-        ends[import->chunk_count++] = mapped + bytes;
+        import->mapped += bytes;
     return cuda_check(result, MAP_ACTION, error);
 }
 
@@ -190,16 +179,6 @@ pyxfer_status import_check_sample(const struct import *import, struct copier *co
                      copier->gpu->place.pci);
 }
 
-/* Unmapping may wait for the GPU, so it is done in one call where the driver allows that. */
-static void unmap_chunks(const struct import *import)
-{
-    if (!import->chunk_count ||
-        cuda.cuMemUnmap(import->reservation, mapped_bytes(import)) == CUDA_SUCCESS)
-        return;
-    for (uint64_t chunk = 0, at = 0; chunk < import->chunk_count; at = import->chunk_ends[chunk++])
-        cuda.cuMemUnmap(import->reservation + at, import->chunk_ends[chunk] - at);
-}
-
 void import_close(struct import *import)
 {
     CUstreamCaptureMode mode;
@@ -212,9 +191,9 @@ void import_close(struct import *import)
         }
     }
     if (import->reservation && !gpu_enter(gpu_in_use(), &mode, &ignored)) {
-        unmap_chunks(import);
+        if (import->mapped) /* in one call, as each may wait for the GPU */
+            cuda.cuMemUnmap(import->reservation, import->mapped);
         cuda.cuMemAddressFree(import->reservation, import->share.span);
         gpu_leave(mode);
     }
-    free(import->chunk_ends);
 }

@@ -38,11 +38,9 @@ pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd
 /* Another process's memory in this one. Fill in `share`, which is untrusted, and zero the rest. */
 struct import {
     struct share share;
-    uint64_t sampled_for; /* the record whose first bytes the sample holds, which then stay as they
-                             are */
+    uint64_t sampled_for; /* the record whose first bytes the sample holds */
     CUdeviceptr reservation;
-    uint64_t *chunk_ends; /* in the span, of those mapped so far */
-    size_t chunk_count;
+    uint64_t mapped;             /* the bytes of the chunks so far */
     CUdeviceptr spans[MAX_GPUS]; /* where each GPU sees the span, or 0 */
 };
 
