@@ -11,6 +11,8 @@
 #define RECEIVED_PART MIB
 #define LEAST_REPACKED (64 * KIB)
 
+_Static_assert(STAGED_SLICE_BYTES + COPIER_ALIGNMENT <= COPIER_BUFFER_BYTES, "a slice fits");
+
 /* Bytes that were packed and that the pipe has not taken yet. */
 struct staging {
     uint64_t ticket;
@@ -18,11 +20,18 @@ struct staging {
     size_t taken; /* by the pipe, of what was last packed */
 };
 
-static struct copier *take(struct devices *devices, const struct spans *spans, uint64_t ticket,
-                           struct error *error)
+/* Where in the buffer the next `most` bytes of the spans go, or as many as fit. A pipe stops at any
+ * byte, so they start as far out of alignment as the first span is left. Otherwise the kernel would
+ * move all the aligned pieces after that span byte by byte. */
+static struct iovec room_for(const struct copier *copier, const struct spans *spans, size_t most)
 {
-    struct copier_pool *pool = device_copiers(devices, &spans->groups->memory->place, error);
-    return pool ? copier_take(pool, ticket, error) : NULL;
+    return (struct iovec){copier->buffer + (uintptr_t)spans->next->iov_base % COPIER_ALIGNMENT,
+                          MIN(MIN(spans->bytes, most), STAGED_SLICE_BYTES)};
+}
+
+static struct iovec after(struct iovec span, size_t bytes)
+{
+    return (struct iovec){(char *)span.iov_base + bytes, span.iov_len - bytes};
 }
 
 /* A position in spans, which leaves them as they are. */
@@ -61,40 +70,34 @@ static ssize_t pump(ssize_t (*operation)(struct pipe *, struct spans *), struct 
 
 /* Packs all, and sends the first part while the GPU is busy with the rest. */
 static ssize_t pack(struct copier *copier, struct pipe *pipe, const struct spans *spans,
-                    size_t bytes)
+                    struct iovec room)
 {
     struct cursor cursor = {spans->next, 0};
-    struct iovec first = {copier->buffer, bytes >= 2 * FIRST_SENT_PART ? FIRST_SENT_PART : 0};
-    struct iovec rest = {copier->buffer + first.iov_len, bytes - first.iov_len};
+    struct iovec first = {room.iov_base, room.iov_len >= 2 * FIRST_SENT_PART ? FIRST_SENT_PART : 0};
     if (first.iov_len) {
         list_copies(copier, &cursor, first, true);
         copier_mark(copier);
     }
-    list_copies(copier, &cursor, rest, true);
+    list_copies(copier, &cursor, after(room, first.iov_len), true);
     copier_launch(copier);
     return first.iov_len && copier_reach_mark(copier) ? pump(pipe->ops->send, pipe, first) : 0;
-}
-
-static struct iovec after(struct iovec span, size_t bytes)
-{
-    return (struct iovec){(char *)span.iov_base + bytes, span.iov_len - bytes};
 }
 
 ssize_t staging_send(struct devices *devices, struct staging **staging, struct pipe *pipe,
                      struct spans *spans)
 {
     struct staging state = *staging ? **staging : (struct staging){0};
-    struct copier *copier = take(devices, spans, state.ticket, &pipe->error);
+    struct copier *copier =
+        device_take_copier(devices, &spans->groups->memory->place, state.ticket, &pipe->error);
     if (!copier)
         return -1;
     ssize_t sent = 0;
     if (copier->ticket != state.ticket) {
         /* Once a buffer has been lost, pack little more than the pipe takes, or pipes that
          * outnumber the buffers would keep the GPU packing bytes that are thrown away. */
-        size_t most = *staging ? MAX(2 * state.taken, LEAST_REPACKED) : COPIER_BUFFER_BYTES;
-        size_t bytes = MIN(spans->bytes, MIN(most, COPIER_BUFFER_BYTES));
-        state = (struct staging){copier->ticket, {copier->buffer, bytes}, 0};
-        sent = pack(copier, pipe, spans, bytes);
+        size_t most = *staging ? MAX(2 * state.taken, LEAST_REPACKED) : SIZE_MAX;
+        state = (struct staging){copier->ticket, room_for(copier, spans, most), 0};
+        sent = pack(copier, pipe, spans, state.unsent);
     }
     if (sent >= 0 && copier_finish(copier)) {
         ssize_t more = pump(pipe->ops->send, pipe, after(state.unsent, (size_t)sent));
@@ -129,12 +132,13 @@ ssize_t staging_receive(struct devices *devices, struct staging **staging, struc
                         struct spans *spans)
 {
     (void)staging; /* all that arrives is unpacked before the return */
-    struct copier *copier = take(devices, spans, 0, &pipe->error);
+    struct copier *copier =
+        device_take_copier(devices, &spans->groups->memory->place, 0, &pipe->error);
     if (!copier)
         return -1;
     struct cursor cursor = {spans->next, 0};
-    size_t wanted = MIN(spans->bytes, COPIER_BUFFER_BYTES);
-    struct iovec room = {copier->buffer, wanted};
+    struct iovec room = room_for(copier, spans, SIZE_MAX);
+    size_t wanted = room.iov_len;
     ssize_t more = 1;
     while (room.iov_len && more > 0) {
         more = receive_part(copier, pipe, &cursor, &room);

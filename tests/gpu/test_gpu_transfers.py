@@ -117,7 +117,7 @@ def test_memory_of_another_context_is_refused(make_node):
 
 
 def test_a_batch_costs_one_launch_of_few_blocks_and_allocates_nothing(make_pair):
-    initiator, target = make_pair(double={}, gpu_blocks=3)
+    initiator, target = make_pair(double={}, gpu_thread_blocks=3)
     allocating = "cuMemHostAlloc", "cuModuleLoadData", "cuStreamCreateWithPriority", "cuEventCreate"
     before = [target.count(name) for name in allocating]
     check_move(initiator, target, "write", np.full(2000, 1152))
@@ -126,6 +126,22 @@ def test_a_batch_costs_one_launch_of_few_blocks_and_allocates_nothing(make_pair)
     check_move(initiator, target, "write", [7 * MIB])
     assert (target.count("cuLaunchKernel"), target.count("cuMemcpyAsync")) == (1, 1)
     assert [target.count(name) for name in allocating] == before
+
+
+@pytest.mark.parametrize("transports", ["shm", "tcp"])
+def test_aligned_pages_are_staged_in_whole_words_wherever_the_pipe_stops(make_pair, transports):
+    nodes = make_pair(double={}, transports=transports)
+    offsets, lengths = np.arange(900) * 8 * KIB, np.full(900, 4 * KIB)
+    offsets[0], lengths[0] = 5, 4 * KIB - 5  # as a pipe leaves a page of which it took five bytes
+    check_move(*nodes, "write", lengths, offsets=(offsets, offsets))
+    assert [node.count("copied narrowly") for node in nodes] == [0, 0]
+
+
+def test_the_kernel_takes_runs_that_a_copy_engine_refuses(make_pair):
+    initiator, target = make_pair(double={})
+    target.fail("cuMemcpyAsync", 801)
+    for length in 100, 3 * MIB:
+        assert check_move(initiator, target, "write", [length]) == ["cuda"]
 
 
 @pytest.mark.parametrize("transports", ["cuda", "tcp"])

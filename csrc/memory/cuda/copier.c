@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-#define MOVE_BYTES (16 * KIB) /* longer pieces are cut, so that warps share the work evenly */
-#define TABLE_BYTES MIB       /* this also bounds the length of a launch */
-#define MAX_MOVES (TABLE_BYTES / sizeof(struct move))
+#define MOVE_BYTES (16 * KIB)  /* longer pieces are cut, so that warps share the work evenly */
+#define PINNED_BYTES (5 * MIB) /* for each copier: its buffer, and then its table of moves */
+#define MAX_MOVES ((PINNED_BYTES - COPIER_BUFFER_BYTES) / sizeof(struct move))
 
 /* A copy engine needs a driver call for each run, which takes as long as the kernel does to move
  * about this much: over PCIe, and between GPUs. */
@@ -56,15 +56,14 @@ static CUfunction load_kernel(const struct gpu *gpu, struct log *log)
 static CUresult make_copiers(struct copier_pool *pool, size_t count)
 {
     void *pinned = NULL;
-    size_t share = COPIER_BUFFER_BYTES + TABLE_BYTES;
-    CUresult result = cuda.cuMemHostAlloc(&pinned, count * share, CU_MEMHOSTALLOC_DEVICEMAP);
+    CUresult result = cuda.cuMemHostAlloc(&pinned, count * PINNED_BYTES, CU_MEMHOSTALLOC_DEVICEMAP);
     if (result != CUDA_SUCCESS)
         return result;
     pool->pinned = pinned;
     int least = 0, greatest = 0;
     cuda.cuCtxGetStreamPriorityRange(&least, &greatest);
     while (pool->count < count && result == CUDA_SUCCESS) {
-        char *buffer = pool->pinned + pool->count * share;
+        char *buffer = pool->pinned + pool->count * PINNED_BYTES;
         struct copier *copier = &pool->copiers[pool->count];
         *copier = (struct copier){.pool = pool,
                                   .gpu = pool->gpu,
@@ -88,7 +87,7 @@ pyxfer_status copier_pool_open(struct gpu *gpu, const struct settings *settings,
     if (!pool)
         return error_no_memory(error);
     pool->gpu = gpu;
-    pool->blocks = (unsigned)settings->gpu_blocks;
+    pool->blocks = (unsigned)settings->gpu_thread_blocks;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->returned, NULL);
     list_init(&pool->idle);
@@ -174,8 +173,8 @@ static bool use_copy_engine(struct copier *copier, struct move run)
 {
     copier->running = true;
     CUresult result = cuda.cuMemcpyAsync(run.to, run.from, run.bytes, copier->stream);
-    /* It refuses a run that goes on from one allocation into the next. */
-    if (result == CUDA_ERROR_INVALID_VALUE && copier->pool->kernel)
+    /* It refuses more than the kernel does, such as a run from one allocation into the next. */
+    if (result != CUDA_SUCCESS && copier->pool->kernel)
         return false;
     note(copier, result);
     return true;

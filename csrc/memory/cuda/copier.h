@@ -6,7 +6,10 @@
 #include "memory/cuda/gpu.h"
 #include "memory/cuda/move.h"
 
-#define COPIER_BUFFER_BYTES (4 * MIB)
+/* The kernel is fastest where both ends of a copy agree modulo this. The buffer has room to start
+ * its bytes so. */
+#define COPIER_ALIGNMENT 128
+#define COPIER_BUFFER_BYTES (4 * MIB + COPIER_ALIGNMENT)
 
 struct copier {
     struct copier_pool *pool;
@@ -55,7 +58,7 @@ void copier_mark(struct copier *copier);
 bool copier_reach_mark(struct copier *copier);
 bool copier_finish(struct copier *copier);
 
-/* Those of an engine, which device_prepare() makes. NULL on failure. */
+/* copier_take() from an engine's pool for the GPU at `place`. */
 struct devices;
-struct copier_pool *device_copiers(struct devices *devices, const struct place *place,
-                                   struct error *error);
+struct copier *device_take_copier(struct devices *devices, const struct place *place,
+                                  uint64_t ticket, struct error *error);

@@ -90,8 +90,8 @@ int device_ordinal(const struct place *place)
     return gpu ? (int)gpu->ordinal : -1;
 }
 
-struct copier_pool *device_copiers(struct devices *devices, const struct place *place,
-                                   struct error *error)
+static struct copier_pool *find_pool(struct devices *devices, const struct place *place,
+                                     struct error *error)
 {
     struct gpu *gpu = gpu_in(place);
     if (!gpu) {
@@ -112,7 +112,14 @@ struct copier_pool *device_copiers(struct devices *devices, const struct place *
 pyxfer_status device_prepare(struct devices *devices, const struct place *place,
                              struct error *error)
 {
-    return device_copiers(devices, place, error) ? PYXFER_OK : error->status;
+    return find_pool(devices, place, error) ? PYXFER_OK : error->status;
+}
+
+struct copier *device_take_copier(struct devices *devices, const struct place *place,
+                                  uint64_t ticket, struct error *error)
+{
+    struct copier_pool *pool = find_pool(devices, place, error);
+    return pool ? copier_take(pool, ticket, error) : NULL;
 }
 
 pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
@@ -135,9 +142,10 @@ void device_admit_nics(const struct memory *memory)
     unsigned yes = 1, flags = 0;
     CUresult result = cuda.cuPointerSetAttribute(&yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                                                  (uintptr_t)memory->address);
-    /* For memory from the virtual-memory API there is only a flag for the whole context. */
+    /* For memory from the virtual-memory API there is only a flag for the whole context. Setting it
+     * waits for every launch that another thread is in the middle of, so that is done once. */
     if (result == CUDA_ERROR_NOT_SUPPORTED && cuda.cuCtxSetFlags &&
-        cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS)
+        cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS && !(flags & CU_CTX_SYNC_MEMOPS))
         cuda.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
     gpu_leave(mode);
 }

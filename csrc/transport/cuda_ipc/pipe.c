@@ -127,9 +127,7 @@ static uint8_t *add_record(struct ipc_pipe *self, struct record record, size_t f
 
 static struct copier *take_copier(struct ipc_pipe *self, const struct memory *memory)
 {
-    struct copier_pool *pool =
-        device_copiers(self->home->devices, &memory->place, &self->pipe.error);
-    return pool ? copier_take(pool, 0, &self->pipe.error) : NULL;
+    return device_take_copier(self->home->devices, &memory->place, 0, &self->pipe.error);
 }
 
 /* Acts as ledger_lend() does. `first` is the first span that the record will refer to. */
