@@ -10,9 +10,10 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 
 # Most tests wait more than they work, and so run side by side. This one needs every core.
 EMULATED := tests/rdma/test_softroce.py
+OLDEST := -n 4 tests/cluster tests/test_mooncake.py tests/test_transfers.py tests/test_kvcache.py
 
 .NOTPARALLEL:
-.PHONY: demo test lint proof bench soak test-frameworks ptx install clean
+.PHONY: demo test lint proof bench soak test-oldest test-frameworks ptx install clean
 
 demo: install
 	$(VENV)/bin/pyxfer demo $(ARGS)
@@ -44,6 +45,13 @@ bench: $(VENV)/.bench-tools install
 
 soak: $(VENV)/.test-tools install
 	$(VENV)/bin/python tests/chaos.py --seconds 600 $(ARGS)
+
+# Each `>=` of a dependency becomes `==`, in a folder that Python searches first. torch is left out.
+test-oldest: $(VENV)/.test-tools install
+	tools/debian_packages.sh etcd-server redis-server
+	$(PIP) --upgrade --target build/oldest $$(sed -n '/^dependencies/,/^\[project.scripts/p' \
+		pyproject.toml | grep -oP '\w+>=[\d.]+' | grep -v ^torch | sed 's/>/=/')
+	PYTHONPATH=$(abspath build/oldest) $(VENV)/bin/pytest $(or $(ARGS),$(OLDEST))
 
 test-frameworks:
 	tools/debian_packages.sh iproute2
