@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 import pytest
 
 import pyxfer
 from harness import ROOT
+from shell import run
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -19,15 +19,6 @@ PROGRAM = """
 #include <stdio.h>
 int main(void) { return puts(pyxfer_version()) < 0; }
 """
-
-
-def run(*command, cwd=None, **variables):
-    path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
-    env = {**os.environ, "PATH": path, **variables}
-    env.pop("_PYXFER_LIBRARY", None)
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +50,12 @@ def test_the_installed_wheel_serves_python_and_c(wheel, tmp_path):
 
     (tmp_path / "main.c").write_text(PROGRAM)
     folder = next(site.rglob("pyxfer.pc")).parent
-    flags = run("pkg-config", "--cflags", "--libs", "pyxfer", PKG_CONFIG_PATH=folder)
-    run("cc", "main.c", *flags.split(), cwd=tmp_path)
-    assert run("./a.out", cwd=tmp_path).strip() == pyxfer.__version__
+    for flags in (
+        run("pkg-config", "--cflags", "--libs", "pyxfer", PKG_CONFIG_PATH=folder),
+        run(site / "bin/pyxfer", "config", "--cflags", "--libs", cwd=tmp_path, PYTHONPATH=site),
+    ):
+        run("cc", "main.c", *flags.split(), cwd=tmp_path)
+        assert run("env", "-i", "./a.out", cwd=tmp_path).strip() == pyxfer.__version__
 
 
 def test_the_source_folder_explains_itself():

@@ -1,8 +1,7 @@
-import subprocess
-
 import pytest
 
 from harness import ROOT
+from shell import run
 
 
 @pytest.fixture(scope="session")
@@ -10,6 +9,6 @@ def prefix(tmp_path_factory):
     """An installed copy of the library alone, with the debug information that abidiff reads."""
     prefix, build = tmp_path_factory.mktemp("prefix"), tmp_path_factory.mktemp("build")
     options = f"--prefix={prefix}", "--libdir=lib", "--buildtype=debug", "--werror"
-    subprocess.run(["meson", "setup", build, ROOT, *options], check=True)
-    subprocess.run(["meson", "install", "-C", build], check=True)
+    run("meson", "setup", build, ROOT, *options)
+    run("meson", "install", "-C", build)
     return prefix

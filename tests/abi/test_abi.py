@@ -1,7 +1,6 @@
 """The installed library: what it exports, that old programs still fit it, and other languages."""
 
 import ctypes
-import os
 import re
 import subprocess
 import sys
@@ -10,17 +9,12 @@ from pathlib import Path
 import pytest
 
 from harness import PATIENCE, ROOT
+from shell import run
 
 pytestmark = pytest.mark.timeout(400)
 
 HEADER = ROOT / "include/pyxfer.h"
 LAYERS = ["api", "core", "control", "transport", "memory", "topology", "base"]
-
-
-def run(*command, **variables):
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_meson_installs_only_the_library(prefix):

@@ -1,19 +1,17 @@
 import subprocess
 import sys
 
+import pyxfer
 from cluster.commands import run
 
 
-def test_config_builds_a_c_program(tmp_path):
-    source = "#include <pyxfer.h>\n#include <stdio.h>\nint main(void) { puts(pyxfer_version()); }"
-    (tmp_path / "main.c").write_text(source)
-    flags = run("config", "--cflags", "--libs").stdout.split()
-    assert (
-        flags == run("config", "--cflags").stdout.split() + run("config", "--libs").stdout.split()
-    )
-    subprocess.run(["cc", "main.c", *flags], cwd=tmp_path, check=True)
-    version = subprocess.check_output([tmp_path / "a.out"], env={}, text=True)
-    assert run("--version").stdout == f"pyxfer {version}"
+def test_config_prints_either_set_of_flags_or_both():
+    cflags, libs, both = (run("config", *f).stdout.split() for f in (["--cflags"], ["--libs"], []))
+    assert cflags[0].startswith("-I") and libs[0].startswith("-L") and both == cflags + libs
+
+
+def test_the_version():
+    assert run("--version").stdout == f"pyxfer {pyxfer.__version__}\n"
 
 
 def test_help_lists_the_commands_and_imports_none():
