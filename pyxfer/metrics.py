@@ -56,7 +56,9 @@ class _Collector(Collector):
                 _add_peer(series, engine, peer)
             for region in report["regions"]:
                 labels = {**engine, "memory": region["memory"]}
-                series.gauge("registered_bytes", "Memory registered", labels, region["length"])
+                series.gauge(
+                    "engine_registered_bytes", "Memory registered", labels, region["length"]
+                )
         return iter(series.families.values())
 
 
@@ -72,7 +74,7 @@ def _add_peer(series: "_Series", engine: _Labels, peer: _Entry) -> None:
         path = {**labels, "transport": rail["transport"], "nic": rail["local"]}
         for state in ("up", "failed"):
             series.gauge(
-                "rails", "Rails by state", {**path, "state": state}, rail["state"] == state
+                "peer_rails", "Rails by state", {**path, "state": state}, rail["state"] == state
             )
 
 

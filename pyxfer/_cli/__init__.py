@@ -10,10 +10,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import pyxfer
 
-_COMMANDS = {
+COMMANDS = {
     "demo": "move a KV cache between two processes, and check it",
     "run": "run a program with pyxfer in the place of mooncake.engine",
     "doctor": "check this host, or the paths between two",
@@ -24,6 +25,10 @@ _COMMANDS = {
 }
 
 
+def load(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, or 2 for bad usage."""
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -32,10 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"pyxfer {pyxfer.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if argv[:1] == [name]:
-            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+            module = load(name)
             command.description = module.__doc__
             module.configure(command)
     args = parser.parse_args(argv or ["--help"])

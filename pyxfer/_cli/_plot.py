@@ -39,18 +39,18 @@ def _draw_sweep(axes: Axes, cells: list[dict[str, Any]]) -> None:
     lines: dict[tuple[str, str], dict[int, float]] = {}
     for cell in cells:
         repeats = sum(
-            all(other[key] == cell[key] for key in ("operation", "shape", "size"))
+            all(other[key] == cell[key] for key in ("operation", "shape", "piece_size"))
             for other in cells
         )
         shape = cell["shape"] if repeats == 1 else f"{cell['shape']} of {cell['pieces']}"
         points = lines.setdefault((shape, cell["operation"]), {})
-        points[cell["size"]] = cell["bytes_per_second"] / 1e9
+        points[cell["piece_size"]] = cell["bytes_per_second"] / 1e9
     shapes = list(dict.fromkeys(shape for shape, _ in lines))
     for (shape, operation), points in lines.items():
         style = "o-" if operation == "write" else "s--"
         xs, ys = zip(*sorted(points.items()), strict=True)
         axes.plot(xs, ys, style, color=f"C{shapes.index(shape)}", label=f"{shape}, {operation}")
-    sizes = sorted({cell["size"] for cell in cells})
+    sizes = sorted({cell["piece_size"] for cell in cells})
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, map(_show.size, sizes))
     axes.minorticks_off()

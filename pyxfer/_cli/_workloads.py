@@ -24,13 +24,13 @@ _GRID_FIELDS = 32
 class Cell(NamedTuple):
     operation: str
     shape: str
-    size: int
+    piece_size: int
     pieces: int
 
     @property
     def span(self) -> int:
         """The pieces take half of it, so that few are neighbours."""
-        return 2 * self.pieces * self.size
+        return 2 * self.pieces * self.piece_size
 
 
 class Layout:
@@ -76,7 +76,7 @@ def measure(client: Client, cell: Cell, seconds: float) -> Entry:
     """Repeat one batch, a transfer at a time."""
     fields = _fields_for(cell)
     pages = cell.pieces // fields
-    layout = Layout(client, cell.operation, fields, 2 * pages, cell.size)
+    layout = Layout(client, cell.operation, fields, 2 * pages, cell.piece_size)
     here, there = _pick_pages(np.random.default_rng(0), 2 * pages, pages)
     start = layout.prepare(cell.shape, here, there)
     start().wait()  # connects the rails and faults the pages in
@@ -90,7 +90,7 @@ def measure(client: Client, cell: Cell, seconds: float) -> Entry:
     return {
         **cell._asdict(),
         "transfers": len(latencies),
-        "bytes_per_second": cell.pieces * cell.size * len(latencies) / (now - began),
+        "bytes_per_second": cell.pieces * cell.piece_size * len(latencies) / (now - began),
         "latency": _percentiles(latencies),
         "transports": transfer.stats()["transports"],
         "nics": _nic_bytes(client, before),

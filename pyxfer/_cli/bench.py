@@ -172,7 +172,7 @@ def _cells(args: argparse.Namespace, pool: int) -> list[Cell]:
                 cells += [Cell(operation, shape, size, pieces) for operation in args.operations]
     if (largest := max(cells, key=lambda cell: cell.span)).span > pool:
         raise ValueError(
-            f"{largest.pieces} x {_show.size(largest.size)} needs --pool {largest.span} "
+            f"{largest.pieces} x {_show.size(largest.piece_size)} needs --pool {largest.span} "
             f"or more at both ends, and there is {_show.size(pool)}"
         )
     return cells
@@ -226,7 +226,7 @@ def _print(result: Entry) -> None:
 def _row(cell: Entry) -> tuple[object, ...]:
     speed = f"{cell['bytes_per_second'] / 1e9:.3f}"
     return (
-        *(cell["shape"], _show.size(cell["size"]), cell["pieces"], cell["operation"]),
+        *(cell["shape"], _show.size(cell["piece_size"]), cell["pieces"], cell["operation"]),
         speed if cell["verified"] else _show.text("WRONG", "bold red"),
         *(_show.duration(cell["latency"][level]) for level in ("p50", "p99")),
         _show.shares(cell["nics"]),

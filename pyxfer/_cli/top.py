@@ -87,7 +87,7 @@ def _compare(old: Entry, new: Entry) -> Entry:
 
     def rates(then: Entry, now: Entry) -> Entry:
         return {
-            f"{way}_per_second": (now[f"bytes_{way}"] - then.get(f"bytes_{way}", 0)) / elapsed
+            f"bytes_{way}_per_second": (now[f"bytes_{way}"] - then.get(f"bytes_{way}", 0)) / elapsed
             for way in ("sent", "received")
         }
 
@@ -119,7 +119,7 @@ def _compare(old: Entry, new: Entry) -> Entry:
 
 
 def _flow(entry: Entry) -> float:
-    return float(entry["sent_per_second"] + entry["received_per_second"])
+    return float(entry["bytes_sent_per_second"] + entry["bytes_received_per_second"])
 
 
 def _host_nics(engines: list[Entry]) -> list[Entry]:
@@ -146,7 +146,7 @@ def _render(reading: Entry) -> RenderableType:
         return "No engine of this user is running in this network namespace."
 
     def speeds(entry: Entry) -> list[str]:
-        return [_show.rate(entry[f"{way}_per_second"]) for way in ("sent", "received")]
+        return [_show.rate(entry[f"bytes_{way}_per_second"]) for way in ("sent", "received")]
 
     most = max(map(_flow, nics), default=0) or 1
     nic_rows = [

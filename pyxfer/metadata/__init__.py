@@ -17,16 +17,16 @@ class Store(Protocol):
     except that `PermissionError` is final.
     """
 
-    def get(self, name: str) -> bytes | None:
+    def get(self, name: str, /) -> bytes | None:
         """Return the name's record, or None."""
 
-    def swap(self, name: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
+    def swap(self, name: str, old: bytes | None, new: bytes | None, ttl: float, /) -> bool:
         """If the record is `old`, replace it with `new` in one step and return True.
 
         None stands for no record. A store with leases drops `new` after `ttl` seconds.
         """
 
-    def renew(self, name: str, record: bytes, ttl: float) -> bool:
+    def renew(self, name: str, record: bytes, ttl: float, /) -> bool:
         """If the record is still `record`, keep it for `ttl` more seconds and return True."""
 
     def names(self) -> list[str]:

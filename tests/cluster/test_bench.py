@@ -19,7 +19,9 @@ def test_a_sweep_on_one_host(transport, tmp_path):
     flags = "--sizes", " 404, 4kib,", "--pieces", "3,64", "--transports", transport
     result = json.loads(run("bench", *QUICK, *flags, "--json", "--plot", plot).stdout)
     cells = result["cells"]
-    assert {(cell["shape"], cell["size"], cell["pieces"], cell["operation"]) for cell in cells} == {
+    assert {
+        (cell["shape"], cell["piece_size"], cell["pieces"], cell["operation"]) for cell in cells
+    } == {
         (shape, size, pieces, operation)
         for shape, counts in (("single", [1]), ("list", [3, 64]), ("grid", [3, 64]))
         for size in (404, 4096)
@@ -28,7 +30,7 @@ def test_a_sweep_on_one_host(transport, tmp_path):
     }
     for cell in cells:
         assert cell["verified"] and cell["transports"] == [transport]
-        assert sum(cell["nics"].values()) == cell["transfers"] * cell["pieces"] * cell["size"]
+        assert sum(cell["nics"].values()) == cell["transfers"] * cell["pieces"] * cell["piece_size"]
     assert "grid of 64, read" in plot.read_text()
 
 

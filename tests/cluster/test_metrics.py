@@ -78,9 +78,9 @@ def test_the_collector_counts_what_moved(make_engine, transport, node, name):
         assert values(mine, f"pyxfer_{scope}_errors_total") == [1]
     assert sum(values(mine, "pyxfer_nic_sent_bytes_total", transport=transport)) == 2 * MIB
     assert sum(values(mine, "pyxfer_nic_received_bytes_total", transport=transport)) == 100
-    assert values(mine, "pyxfer_registered_bytes", memory="host") == [MIB]
+    assert values(mine, "pyxfer_engine_registered_bytes", memory="host") == [MIB]
     assert values(mine, "pyxfer_peer_connected", peer=node.name) == [2]
-    assert sum(values(mine, "pyxfer_rails", transport=transport, state="up")) >= 2
+    assert sum(values(mine, "pyxfer_peer_rails", transport=transport, state="up")) >= 2
     for scope in "peer", "transport", "nic":
         assert 0 < max(values(mine, f"pyxfer_{scope}_latency_seconds", quantile="0.99")) < 60
     engine.close()
@@ -178,9 +178,13 @@ def test_top_shows_live_traffic(make_engine, node, name, stack):
     reading = top_reading(os.getpid(), node.pid)
     (sender,) = (entry for entry in reading["engines"] if entry["name"] == name)
     (receiver,) = (entry for entry in reading["engines"] if entry["pid"] == node.pid)
-    assert (sender["pid"], sender["peers"], sender["received_per_second"]) == (os.getpid(), 1, 0)
-    assert sender["sent_per_second"] > 0 and receiver["received_per_second"] > 0
-    assert sum(nic["sent_per_second"] for nic in sender["nics"]) > 0
+    assert (sender["pid"], sender["peers"], sender["bytes_received_per_second"]) == (
+        os.getpid(),
+        1,
+        0,
+    )
+    assert sender["bytes_sent_per_second"] > 0 and receiver["bytes_received_per_second"] > 0
+    assert sum(nic["bytes_sent_per_second"] for nic in sender["nics"]) > 0
     assert '"0" \\ [bold]é\\n' in run("top", "--once", "--interval", 0.1).stdout
 
 
@@ -210,7 +214,7 @@ def test_top_marks_idle_nics_and_failed_rails():
 
     engines = [top._compare(*(report(moment, [3e9, 15e3, 0]) for moment in (10, 12)))]
     nics = top._host_nics(engines)
-    assert [(nic["state"], nic["sent_per_second"]) for nic in nics] == [
+    assert [(nic["state"], nic["bytes_sent_per_second"]) for nic in nics] == [
         ("busy", 3e9),
         ("idle", 15e3),
         ("failed", 0),
