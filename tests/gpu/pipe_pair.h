@@ -1,12 +1,15 @@
 /* Both ends of a CUDA IPC pipe in one process, on the driver double, with their insides open. */
 #pragma once
 
-#include "transport/cuda_ipc/ledger.c"
-#define violation pipe_violation
-#include "transport/cuda_ipc/pipe.c"
+#include "base/process.h"
+#include "transport/cuda_ipc/records.h"
+#include "transport/stream/ring.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #define MUST(condition)                                                                            \
     ((condition) ? (void)0 : (fputs("not true: " #condition "\n", stderr), abort()))
@@ -74,9 +77,14 @@ static void open_pipes(void)
 
 static void close_pipes(void)
 {
-    ipc_close(sender);
-    ipc_close(receiver);
+    sender->ops->close(sender);
+    receiver->ops->close(receiver);
     lender_reap(&home.lender);
+}
+
+static struct account *account_of(struct pipe *pipe)
+{
+    return ipc_of(pipe)->ledger.account;
 }
 
 /* Puts bytes into the sender's stream as they are. */

@@ -7,7 +7,7 @@ static void try_case(const char *name, struct memory *from, struct memory *to)
     char bytes[16] = "";
     struct iovec frame = {bytes, 16}, source = {from->address, 16}, destination = {to->address, 16};
     struct lendable *lendable = from->attachments[0];
-    ipc_of(sender)->ledger->pid = ipc_of(receiver)->ledger->pid = 0; /* as if in two processes */
+    account_of(sender)->pid = account_of(receiver)->pid = 0; /* as if in two processes */
     if (!strcmp(name, "last bytes"))
         source.iov_base = from->address + REGION_BYTES - 16;
     if (!strcmp(name, "past the end"))
@@ -53,7 +53,7 @@ static void replay(char **samples, const struct memory *from, const struct memor
     struct bytes lend = from_hex(samples[1]), recall = from_hex(samples[2]);
     struct bytes stream = from_hex(samples[3]);
     memcpy(samples[1] + 32, &from->address, sizeof from->address);
-    int notes = ipc_of(sender)->ledger->fd;
+    int notes = account_of(sender)->socket;
     MUST(send(notes, lend.data, lend.length, 0) > 0 &&
          send(notes, recall.data, recall.length, 0) > 0);
     forge(stream.data, stream.length);

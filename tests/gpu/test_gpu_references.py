@@ -13,9 +13,8 @@ from harness import ROOT
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    folders = "base", "memory", "transport/stream"
+    folders = "base", "memory", "transport/stream", "transport/cuda_ipc"
     sources = [path for folder in folders for path in (ROOT / "csrc" / folder).rglob("*.c")]
-    sources.append(ROOT / "csrc/transport/cuda_ipc/transport.c")
     built = tmp_path_factory.mktemp("pipes") / "pipes"
     command = ["cc", "-D_GNU_SOURCE", "-Icsrc", "-Iinclude", Path(__file__).with_name("pipes.c")]
     command += [*sources, "-pthread", "-ldl", "-o", built]

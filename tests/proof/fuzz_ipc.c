@@ -32,7 +32,7 @@ static void forge_note(struct reader *in)
     const struct lendable *chunked = sources[1].attachments[0];
     if (choose(in, 2))
         CHECK(!share_export_chunk(&chunked->share, 0, &fd, &bytes, &failure));
-    send_note(ipc_of(sender)->ledger, &note, fd);
+    note_send(account_of(sender)->socket, &note, fd);
     if (fd >= 0)
         close(fd);
 }
@@ -55,8 +55,8 @@ static bool act(struct reader *in)
     case 3:
         return move(receiver, NULL, (struct iovec){host, length}, choose(in, 2)) >= 0;
     case 4:
-        return ipc_sleep(receiver, false) >= 0 && ipc_wake(receiver, true) >= 0 &&
-               ipc_wake(sender, true) >= 0;
+        return receiver->ops->sleep(receiver, false) >= 0 &&
+               receiver->ops->wake(receiver, true) >= 0 && sender->ops->wake(sender, true) >= 0;
     case 5:
         lender_recall(&home.lender, length % 4, 0, &failure);
         return true;
@@ -83,12 +83,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         destination = make_region("default");
     }
     open_pipes();
-    ipc_of(sender)->ledger->pid = ipc_of(receiver)->ledger->pid = 0; /* as if in two processes */
+    account_of(sender)->pid = account_of(receiver)->pid = 0; /* as if in two processes */
     struct reader in = reader_of((struct bytes){data, MIN(size, 256)});
     while (in.rest.length && act(&in)) {
     }
     close_pipes();
     CHECK(!DRIVER_CALL(double_count)("mappings") && !DRIVER_CALL(double_count)("handles"));
-    CHECK(list_empty(&home.lender.ledgers));
+    CHECK(list_empty(&home.lender.accounts));
     return 0;
 }

@@ -1,1 +1,10 @@
-c_sources += files('ledger.c', 'pipe.c', 'transport.c', '../staging.c')
+c_sources += files(
+  'ledger.c',
+  'lender.c',
+  'note.c',
+  'pipe.c',
+  'receive.c',
+  'send.c',
+  'transport.c',
+  '../staging.c',
+)

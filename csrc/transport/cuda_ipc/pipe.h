@@ -1,7 +1,7 @@
 /* A pipe on which GPU memory travels as references, from which the receiver's kernel pulls. */
 #pragma once
 
-#include "transport/cuda_ipc/ledger.h"
+#include "transport/cuda_ipc/lender.h"
 #include "transport/transport.h"
 
 /* What pipes share with their transport. */
@@ -11,8 +11,7 @@ struct pipe_home {
     struct lender lender;
 };
 
-/* The last time that a driver refused to share memory with one peer. The lender's lock guards it.
- */
+/* When a driver last refused to share memory with one peer. The lender's lock guards it. */
 struct refusal {
     int64_t time;
     struct error error;
