@@ -85,8 +85,9 @@ void pyxfer_free(void *memory);
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine);
 
 /* Cancels all transfers, disconnects all peers, unregisters all regions and stops the threads.
- * Afterwards no byte lands here. Handles stay valid, and give PYXFER_CLOSED. May be repeated. */
-void pyxfer_engine_close(pyxfer_engine *engine);
+ * Afterwards no byte lands here. Handles stay valid, and give PYXFER_CLOSED. May be repeated.
+ * Errors: STILL_MAPPED (it is closed, but do not free the GPU memory that was registered). */
+pyxfer_status pyxfer_engine_close(pyxfer_engine *engine);
 
 /* Closes the engine and gives up the handle. NULL is allowed. */
 void pyxfer_engine_free(pyxfer_engine *engine);
@@ -176,13 +177,22 @@ pyxfer_status pyxfer_disconnect(pyxfer_engine *engine, const char *name);
 typedef enum pyxfer_direction { PYXFER_READ = 0, PYXFER_WRITE = 1 } pyxfer_direction;
 
 typedef enum pyxfer_flag {
-    PYXFER_HAS_REQUEST = 1,     /* move nothing until the peer expects `request` */
-    PYXFER_MORE = 2,            /* this sender has more transfers for `request` to come */
-    PYXFER_UNREGISTERED = 4,    /* absolute local addresses need not be registered */
-    PYXFER_AFTER_STREAM = 8,    /* start after the work now queued on the CUstream `after` */
-    PYXFER_AFTER_EVENT = 16,    /* start after the CUevent `after`, as it is now recorded */
-    PYXFER_FREE_ON_SUCCESS = 32 /* if it succeeds within `wait`, give NULL for a handle */
+    PYXFER_HAS_REQUEST = 1,  /* move nothing until the peer expects `request` */
+    PYXFER_MORE = 2,         /* this sender has more transfers for `request` to come */
+    PYXFER_UNREGISTERED = 4, /* absolute local addresses need not be registered */
+    PYXFER_AFTER_STREAM = 8, /* start after the work now queued on the CUstream `after` */
+    PYXFER_AFTER_EVENT = 16  /* start after the CUevent `after`, as it is now recorded */
 } pyxfer_flag;
+
+typedef struct pyxfer_transfer_info {
+    size_t size;
+    pyxfer_status status;
+    uint32_t retries; /* slices sent again after a rail failed */
+    uint64_t bytes, pieces;
+    double queued;       /* from submission to the first slice */
+    double elapsed;      /* from submission to the end, or to now */
+    char transports[32]; /* a comma list of those that carried it */
+} pyxfer_transfer_info;
 
 typedef struct pyxfer_options {
     size_t size;
@@ -193,6 +203,9 @@ typedef struct pyxfer_options {
     const void *notification; /* delivered once every byte has arrived; NULL for none */
     size_t notification_length;
     uint64_t after;
+    /* Unless this is NULL, a transfer that succeeds within `wait` is described there, and its
+     * handle is NULL. That saves two calls in a language where calls are dear. */
+    pyxfer_transfer_info *result;
 } pyxfer_options;
 
 /* Piece i is local_offsets[i] in `local`, remote_offsets[i] in `remote`, and lengths[i] bytes. */
@@ -254,16 +267,6 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
 /* Ends an outgoing transfer and returns its final status, which is PYXFER_CANCELLED unless it
  * had ended already. On return the engine is done with the local memory. */
 pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer);
-
-typedef struct pyxfer_transfer_info {
-    size_t size;
-    pyxfer_status status;
-    uint32_t retries; /* slices sent again after a rail failed */
-    uint64_t bytes, pieces;
-    double queued;       /* from submission to the first slice */
-    double elapsed;      /* from submission to the end, or to now */
-    char transports[32]; /* a comma list of those that carried it */
-} pyxfer_transfer_info;
 
 /* Gives a transfer's size, timing and path so far. */
 pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info);

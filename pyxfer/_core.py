@@ -107,22 +107,12 @@ class Core:
         try:
             if first and opened_here:
                 self.on_close.close()
-                self._withdraw_gpu_regions()
         finally:
-            lib.pyxfer_engine_close(self.handle)
+            if lib.pyxfer_engine_close(self.handle) == lib.PYXFER_STILL_MAPPED:
+                _still_mapped.extend(map(self.owners.get, list(self.gpu_regions)))
         self._reap(len(self._orphans))
         self.owners.clear()
         if first and opened_here:
             self._drain_log()
             if threading.current_thread() is not self._log_thread:
                 self._log_thread.join(1)  # it may be waiting for a logging lock that we hold
-
-    def _withdraw_gpu_regions(self) -> None:
-        """Only unregistering tells whether a peer still maps a region."""
-        for key in list(self.gpu_regions):
-            if lib.pyxfer_unregister(self.handle, key) == lib.PYXFER_STILL_MAPPED:
-                logger.warning("%s", text(lib.pyxfer_last_error()))
-                # That peer would make us wait for each of the others too.
-                _still_mapped.extend(map(self.owners.get, list(self.gpu_regions)))
-                return
-            self.gpu_regions.discard(key)

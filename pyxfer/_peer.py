@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import struct
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyxfer import _native
 from pyxfer._arrays import check_same_count, is_scalar, uint64_array
 from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError
+from pyxfer._frame import HANDLE, Frame, PieceFrame, pack_piece
 from pyxfer._native import NULL, check, encode, ffi, lib, text, unsigned
+from pyxfer._options import Options, fill
 from pyxfer._region import Region, RemoteRegion
-from pyxfer._transfer import Transfer
+from pyxfer._transfer import HABIT_AFTER, HABIT_WAIT, Succeeded, Transfer, habit
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -22,22 +24,11 @@ if TYPE_CHECKING:
     from pyxfer._engine import Engine
 
 _READ, _WRITE = lib.PYXFER_READ, lib.PYXFER_WRITE
-_OUT = ffi.typeof("pyxfer_transfer **")
-_OPTIONS, _OPTIONS_SIZE = ffi.typeof("pyxfer_options *"), ffi.sizeof("pyxfer_options")
 _LIST, _LIST_SIZE = ffi.typeof("pyxfer_list *"), ffi.sizeof("pyxfer_list")
 _GRID, _GRID_SIZE = ffi.typeof("pyxfer_grid *"), ffi.sizeof("pyxfer_grid")
 _FIELDS = ffi.typeof("pyxfer_field[]")
-_new = ffi.new
-
-
-class Options(TypedDict, total=False):
-    """What any read or write takes besides its pieces."""
-
-    timeout: float | None
-    notify: bytes | None
-    request: int | None
-    more: bool
-    after: object
+_new, _submit_grid = ffi.new, lib.pyxfer_submit_grid
+_spare_frames: list[PieceFrame] = []  # at most one for each thread that ever overlapped
 
 
 class Field(NamedTuple):
@@ -53,62 +44,6 @@ class Field(NamedTuple):
     remote_base: int = 0
     local_stride: int | None = None
     remote_stride: int | None = None
-
-
-def _ordering(after: Any) -> tuple[int, int]:
-    """The flag and the driver's handle for a CUDA stream or event."""
-    if hasattr(after, "cuda_event"):  # torch; 0 until it is recorded
-        return lib.PYXFER_AFTER_EVENT if after.cuda_event else 0, after.cuda_event
-    if hasattr(after, "cuda_stream"):  # torch
-        after = after.cuda_stream
-    elif hasattr(after, "__cuda_stream__"):  # cuda.core, CuPy
-        after = after.__cuda_stream__()[1]
-    elif type(after) is not int:
-        raise InvalidTypeError(
-            f"after must be a CUDA stream, an event or False, not {type(after).__name__}"
-        )
-    return lib.PYXFER_AFTER_STREAM, unsigned(after, "after")
-
-
-def _options(
-    gpus: Collection[Any],
-    *,
-    timeout: float | None = None,
-    notify: Any = None,
-    request: int | None = None,
-    more: bool = False,
-    after: object = None,
-    **unknown: object,
-) -> tuple[Any, Any]:
-    """A pyxfer_options, and the buffer that it points to."""
-    if unknown:
-        known = ", ".join(Options.__annotations__)
-        raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")
-    options = _new(_OPTIONS, (_OPTIONS_SIZE, 0, _native.deadline(timeout)))
-    if notify is not None:
-        try:
-            notify = _new("char[]", memoryview(notify).tobytes())
-        except TypeError:
-            raise InvalidTypeError(
-                f"a notification must be bytes, not {type(notify).__name__}"
-            ) from None
-        options.notification, options.notification_length = notify, len(notify) - 1
-    if request is not None:
-        options.request = unsigned(request, "request")
-        options.flags = lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
-    elif more:
-        raise InvalidError("more=True needs a request")
-    if after is None and gpus:
-        if len(gpus) > 1:
-            raise InvalidError(
-                "the tensors are on several GPUs, which have no one current stream: "
-                "give `after`, or start a transfer for each GPU"
-            )
-        after = sys.modules["torch"].cuda.current_stream(*gpus)
-    if after is not None and after is not False:
-        flag, options.after = _ordering(after)
-        options.flags |= flag
-    return options, notify
 
 
 def _check_ends(local: object, remote: object) -> None:
@@ -287,13 +222,14 @@ class Peer:
     ) -> Transfer:
         if self._refresh and (timeout := self._refresh(self, options.get("timeout"))):
             options = {**options, "timeout": timeout}
-        c_options = NULL
-        if options or gpus:
-            c_options, _notification = _options(gpus, **options)
-        out = _new(_OUT)
-        if status := submit(self._handle, *arguments, c_options, out):
+        streak, habit.streak = habit.streak, 0
+        frame = Frame(wait=HABIT_WAIT if streak >= HABIT_AFTER else 0)
+        _notification = fill(frame.options, gpus, **options) if options or gpus else None
+        if status := submit(self._handle, *arguments, frame.options, frame.out):
             raise _native.error(status)
-        return Transfer(out[0], self._engine, self._handle)
+        if handle := frame.out[0]:
+            return Transfer(handle, self._engine, self._handle, streak)
+        return Succeeded(frame.result[:], self._engine)
 
     def _round_trip(self, options: Options) -> Transfer:
         return self._start(lib.pyxfer_notify, (), options)
@@ -308,19 +244,44 @@ class Peer:
         lengths: Any,
         options: Options,
     ) -> Transfer:
+        if (
+            type(here) is int
+            and habit.streak >= HABIT_AFTER
+            and type(local) is Region
+            and type(remote) is RemoteRegion
+            and local._tensor is None
+            and not (options or self._refresh)
+        ):  # the short way for one plain piece, where each line of Python counts
+            try:
+                frame = _spare_frames.pop()
+            except IndexError:
+                frame = PieceFrame(wait=HABIT_WAIT)
+            try:
+                pack_piece(frame.words, 0, local._key, here, remote._key, there, lengths)
+            except (struct.error, TypeError):
+                pass  # the long way says what is wrong
+            else:
+                habit.streak = 0
+                if status := _submit_grid(
+                    self._handle, direction, frame.grid, frame.options, frame.out
+                ):
+                    raise _native.error(status)
+                if frame.words[HANDLE]:
+                    transfer = Transfer(frame.out[0], self._engine, self._handle, HABIT_AFTER)
+                else:
+                    transfer = Succeeded(frame.result[:], self._engine)
+                _spare_frames.append(frame)
+                return transfer
         _check_ends(local, remote)
         gpus = () if local._tensor is None else _torch_gpus((local,))
-        if not (
-            type(here) is type(there) is type(lengths) is int and not (here | there | lengths) >> 64
-        ):
-            if here is None or there is None or lengths is None:
-                here, there, lengths = 0, 0, _whole(local, remote, here, there, lengths)
-            elif is_scalar(here) and is_scalar(there):
-                here, there = unsigned(here, "local_offsets"), unsigned(there, "remote_offsets")
-                lengths = unsigned(lengths, "with one pair of offsets, lengths")
-            else:
-                batch, _arrays = _list(local, remote, here, there, lengths)
-                return self._start(lib.pyxfer_submit_list, gpus, options, direction, batch)
+        if here is None or there is None or lengths is None:
+            here, there, lengths = 0, 0, _whole(local, remote, here, there, lengths)
+        elif is_scalar(here) and is_scalar(there):
+            here, there = unsigned(here, "local_offsets"), unsigned(there, "remote_offsets")
+            lengths = unsigned(lengths, "with one pair of offsets, lengths")
+        else:
+            batch, _arrays = _list(local, remote, here, there, lengths)
+            return self._start(lib.pyxfer_submit_list, gpus, options, direction, batch)
         piece = direction, local._key, here, remote._key, there, lengths
         return self._start(lib.pyxfer_submit, gpus, options, *piece)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Generator, Iterable
+from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pyxfer import _native
@@ -15,15 +17,31 @@ if TYPE_CHECKING:
 _Self = TypeVar("_Self", bound="_Operation")
 
 
+# A thread that has waited straight away for each of its last few transfers will do so again. Its
+# next submission does the waiting, briefly, which saves two C calls and waking a worker.
+HABIT_AFTER = 3  # transfers
+HABIT_WAIT = 1e-3
+_STRAIGHT_AWAY = 50e-6
+
+
+class _Habit(threading.local):
+    streak = 0
+
+
+habit = _Habit()
+
+
 class _Operation:
-    __slots__ = ("__weakref__", "_engine", "_handle", "_peer", "_status")
+    __slots__ = ("__weakref__", "_engine", "_handle", "_made", "_peer", "_status", "_streak")
     _end: ClassVar[Callable[[Any], bool]]
 
-    def __init__(self, handle: Any, engine: Engine, peer: Any = None) -> None:
+    def __init__(self, handle: Any, engine: Engine, peer: Any = None, streak: int = 0) -> None:
         self._handle = handle
         self._engine = engine
         self._peer = peer  # the C handle: freeing it would cancel this
         self._status = PENDING  # as last seen
+        self._streak = streak
+        self._made = monotonic()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once this has succeeded, or raise its error.
@@ -31,6 +49,10 @@ class _Operation:
         Returns False if it is still under way after `timeout` seconds. Neither that nor Ctrl-C
         ends it: it has its own deadline.
         """
+        if timeout != 0 and monotonic() - self._made < _STRAIGHT_AWAY:
+            habit.streak = self._streak + 1
+        if not self._status:
+            return True
         status = lib.pyxfer_wait(self._handle, SLICE) if timeout is None else PENDING
         if status == PENDING:
             status = _native.wait(lambda seconds: lib.pyxfer_wait(self._handle, seconds), timeout)
@@ -41,7 +63,8 @@ class _Operation:
 
     def done(self) -> bool:
         """Whether this has ended, in success or failure."""
-        self._status = int(lib.pyxfer_wait(self._handle, 0.0))
+        if self._status:
+            self._status = int(lib.pyxfer_wait(self._handle, 0.0))
         return self._status != PENDING
 
     def exception(self) -> Error | None:
@@ -51,7 +74,7 @@ class _Operation:
     def stats(self) -> dict[str, Any]:
         """Its status, size, timing in seconds, and the transports that carried it, so far."""
         info = _native.struct("pyxfer_transfer_info")
-        check(lib.pyxfer_transfer_describe(self._handle, info))
+        self._describe(info)
         return {
             "status": text(lib.pyxfer_status_name(info.status)),
             "bytes": info.bytes,
@@ -62,6 +85,9 @@ class _Operation:
             "transports": text(info.transports).replace(",", " ").split(),
         }
 
+    def _describe(self, info: Any) -> None:
+        check(lib.pyxfer_transfer_describe(self._handle, info))
+
     async def _finish(self) -> None:
         try:
             if not self.done():
@@ -69,7 +95,7 @@ class _Operation:
         except BaseException:
             self._end()
             raise
-        self.wait()
+        self.wait(0)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._finish().__await__()
@@ -78,16 +104,17 @@ class _Operation:
         return self
 
     def __repr__(self) -> str:
-        status = lib.pyxfer_status_name(lib.pyxfer_wait(self._handle, 0.0))
-        return f"<pyxfer.{type(self).__name__}: {text(status)}>"
+        self.done()
+        kind = "Arrival" if isinstance(self, Arrival) else "Transfer"
+        return f"<pyxfer.{kind}: {text(lib.pyxfer_status_name(self._status))}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+        raise TypeError("a transfer or an arrival cannot be copied or pickled")
 
     def __del__(self) -> None:
         if self._status == PENDING:
             self._engine._core.adopt(self._handle, self._peer)
-        else:
+        elif self._handle:
             lib.pyxfer_transfer_free(self._handle)
 
 
@@ -105,7 +132,8 @@ class Transfer(_Operation):
 
         Returns False if it had already ended in another way.
         """
-        self._status = lib.pyxfer_cancel(self._handle)
+        if self._status:
+            self._status = lib.pyxfer_cancel(self._handle)
         return bool(self._status == lib.PYXFER_CANCELLED)
 
     _end = cancel
@@ -116,6 +144,21 @@ class Transfer(_Operation):
                 self.wait()
         finally:
             self.cancel()
+
+
+class Succeeded(Transfer):
+    """A transfer that was over before it needed a handle."""
+
+    __slots__ = ("_result",)
+    _handle, _status, _streak = None, 0, HABIT_AFTER
+
+    def __init__(self, result: bytes, engine: Engine) -> None:
+        self._result = result
+        self._engine = engine
+        self._made = monotonic()
+
+    def _describe(self, info: Any) -> None:
+        ffi.buffer(info)[:] = self._result
 
 
 class Arrival(_Operation):
@@ -150,6 +193,11 @@ def wait_any(transfers: Iterable[_Self], *, timeout: float | None = None) -> _Se
         raise InvalidError("there are no transfers to wait for")
     if not all(isinstance(transfer, _Operation) for transfer in waiting):
         raise InvalidTypeError("only transfers and arrivals can be waited for")
+    if len({transfer._engine for transfer in waiting}) > 1:
+        raise InvalidError("the transfers must all belong to one engine")
+    for transfer in waiting:
+        if not transfer._handle:
+            return transfer
     handles = ffi.new("pyxfer_transfer *[]", [transfer._handle for transfer in waiting])
     index = ffi.new("size_t *")
     status = _native.wait(

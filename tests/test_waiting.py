@@ -4,10 +4,11 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import pyxfer
-from harness import PATIENCE
+from harness import PATIENCE, pattern
 
 
 @pytest.fixture
@@ -115,3 +116,60 @@ def test_closing_wakes_every_task(engine, peer):
         return await asyncio.gather(*awaited, return_exceptions=True)
 
     assert all(isinstance(result, pyxfer.Error) for result in run(main()))
+
+
+def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, target, peer):
+    """In such a loop the submission does the waiting, and most transfers never get a handle."""
+    ours, theirs = pattern(1024, 1), bytearray(1024)
+    target.register(theirs, "theirs")
+    local, remote = engine.register(ours), peer.region("theirs")
+    transfers = []
+    for at in range(0, 1024, 2):
+        (
+            transfer := peer.write(local, remote, at, at, 2, **{"timeout": 60} if at % 16 else {})
+        ).wait()
+        transfers.append(transfer)
+    assert theirs == ours.tobytes()
+    assert any(transfer._handle is None for transfer in transfers)
+    for transfer in transfers:
+        assert isinstance(transfer, pyxfer.Transfer) and repr(transfer) == "<pyxfer.Transfer: ok>"
+        assert transfer.done() and transfer.exception() is None and not transfer.cancel()
+        stats = transfer.stats()
+        assert (stats["status"], stats["bytes"], stats["pieces"]) == ("ok", 2, 1)
+        assert stats["transports"] == [peer.transport] and 0 < stats["queued"] < stats["elapsed"]
+        assert pyxfer.wait_any([engine.expect(id(transfer)), transfer]) is transfer
+
+    async def main():
+        await asyncio.gather(*transfers)
+
+    run(main())
+
+
+@pytest.mark.parametrize(
+    ("piece", "error"),
+    [
+        ((1, 0, 16), pyxfer.OutOfRangeError),
+        ((0, 1, 16), pyxfer.OutOfRangeError),
+        ((-1, 0, 1), pyxfer.InvalidError),
+        ((0, 1 << 64, 1), pyxfer.InvalidError),
+        ((0, 0, 1.0), pyxfer.InvalidTypeError),
+        ((0, np.zeros(1, int), 1), pyxfer.InvalidTypeError),
+        ((0, None, 1), pyxfer.InvalidError),
+    ],
+)
+def test_a_bad_piece_is_refused_in_such_a_loop(engine, target, peer, piece, error):
+    target.register(bytearray(16), "theirs")
+    local, remote = engine.register(bytearray(16)), peer.region("theirs")
+    for _ in range(20):
+        peer.read(local, remote, 0, 0, 16).wait()
+    with pytest.raises(error):
+        peer.read(local, remote, *piece).wait()
+
+
+def test_a_submission_returns_even_in_such_a_loop(target, peer):
+    for _ in range(20):
+        peer.ping().wait()
+    held = peer.notify(b"", request=1)
+    assert not held.done()
+    target.expect(1)
+    assert held.wait()

@@ -48,7 +48,7 @@ pyxfer_status call_refuse(const pyxfer_engine *engine)
                      "the engine belongs to the parent process; open a new one after a fork");
 }
 
-static size_t size_of(const void *theirs)
+size_t call_struct_size(const void *theirs)
 {
     size_t size = theirs ? *(const size_t *)theirs : 0;
     return size > sizeof size && size <= MAX_STRUCT_SIZE ? size : 0;
@@ -56,7 +56,7 @@ static size_t size_of(const void *theirs)
 
 pyxfer_status call_read_struct(void *ours, size_t size, const void *theirs, const char *name)
 {
-    size_t given = size_of(theirs);
+    size_t given = call_struct_size(theirs);
     if (!given)
         return error_set(&last_error, PYXFER_INVALID, "the %s is NULL, or its size is not set",
                          name);
@@ -72,7 +72,7 @@ pyxfer_status call_read_struct(void *ours, size_t size, const void *theirs, cons
 
 pyxfer_status call_write_struct(void *theirs, const void *ours, size_t size)
 {
-    size_t given = size_of(theirs), head = sizeof(size_t);
+    size_t given = call_struct_size(theirs), head = sizeof(size_t);
     if (!given)
         return call_invalid("the struct to fill is NULL, or its size is not set");
     memset((char *)theirs + head, 0, given - head);

@@ -24,6 +24,7 @@ static inline bool call_is_refused(const pyxfer_engine *engine)
 pyxfer_status call_refuse(const pyxfer_engine *engine);
 
 /* For structs that start with their size: the caller's may be shorter or longer than ours. */
+size_t call_struct_size(const void *theirs); /* 0 if it is not set */
 pyxfer_status call_read_struct(void *ours, size_t size, const void *theirs, const char *name);
 pyxfer_status call_write_struct(void *theirs, const void *ours, size_t size);
 

@@ -12,10 +12,12 @@ pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **en
                   : call_invalid("engine is NULL");
 }
 
-void pyxfer_engine_close(pyxfer_engine *engine)
+pyxfer_status pyxfer_engine_close(pyxfer_engine *engine)
 {
-    if (!call_is_refused(engine))
-        engine_close(engine);
+    if (call_is_refused(engine))
+        return call_refuse(engine);
+    engine_close(engine);
+    return call_result(engine->still_mapped.status, &engine->still_mapped);
 }
 
 void pyxfer_engine_free(pyxfer_engine *engine)

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#define KNOWN_FLAGS (2 * PYXFER_FREE_ON_SUCCESS - 1)
+#define KNOWN_FLAGS (2 * PYXFER_AFTER_EVENT - 1)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -27,12 +27,34 @@ static pyxfer_status read_options(const pyxfer_options *given, pyxfer_options *o
         return call_invalid("only a transfer with a request id can promise more");
     if (flags & PYXFER_AFTER_STREAM && flags & PYXFER_AFTER_EVENT)
         return call_invalid("a transfer can follow a stream or an event, but not both");
+    if (options->result && !call_struct_size(options->result))
+        return call_invalid("the size of `result` is not set");
     if (isnan(options->wait))
         return call_invalid("wait is not a number");
     if (options->notification && options->notification_length > PYXFER_MAX_NOTIFICATION)
         return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %d bytes",
                          PYXFER_MAX_NOTIFICATION);
     return check_timeout(options->timeout);
+}
+
+/* Needs the lock, unless the transfer is final. */
+static pyxfer_status describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info)
+{
+    pyxfer_transfer_info ours = {.status = transfer->status};
+    int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->finished;
+    ours.elapsed = clock_seconds(end - transfer->submitted);
+    if (!transfer->is_arrival) {
+        const struct transfer *outgoing = transfer_of(transfer);
+        ours.retries = outgoing->retries;
+        ours.bytes = outgoing->batch.bytes;
+        ours.pieces = outgoing->batch.pieces;
+        ours.queued =
+            clock_seconds((outgoing->started ? outgoing->started : end) - transfer->submitted);
+        for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++)
+            if (outgoing->slots_used >> slot & 1)
+                text_append(ours.transports, sizeof ours.transports, ",", slot_name(slot));
+    }
+    return call_write_struct(info, &ours, sizeof ours);
 }
 
 /* Gives one of `list` and `grid`. */
@@ -57,7 +79,8 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
             transfer_submit(peer, direction == PYXFER_WRITE, &batch, &options, transfer, &error);
     if (status)
         return call_result(status, &error);
-    if (options.flags & PYXFER_FREE_ON_SUCCESS && (*transfer)->status == PYXFER_OK) {
+    if (options.result && (*transfer)->status == PYXFER_OK &&
+        !describe(*transfer, options.result)) {
         handle_release(*transfer);
         *transfer = NULL;
     } else {
@@ -197,22 +220,9 @@ pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfe
 {
     CALL_REQUIRE(engine_of(transfer), info);
     engine_lock(transfer->engine);
-    pyxfer_transfer_info ours = {.status = transfer->status};
-    int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->finished;
-    ours.elapsed = clock_seconds(end - transfer->submitted);
-    if (!transfer->is_arrival) {
-        const struct transfer *outgoing = transfer_of(transfer);
-        ours.retries = outgoing->retries;
-        ours.bytes = outgoing->batch.bytes;
-        ours.pieces = outgoing->batch.pieces;
-        ours.queued =
-            clock_seconds((outgoing->started ? outgoing->started : end) - transfer->submitted);
-        for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++)
-            if (outgoing->slots_used >> slot & 1)
-                text_append(ours.transports, sizeof ours.transports, ",", slot_name(slot));
-    }
+    pyxfer_status status = describe(transfer, info);
     engine_unlock(transfer->engine);
-    return call_write_struct(info, &ours, sizeof ours);
+    return status;
 }
 
 void pyxfer_transfer_free(pyxfer_transfer *transfer)

@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <stdbool.h>
 
-#define SPIN_SPELL (10 * MICROSECOND)
+#define SPIN_SPELL (30 * MICROSECOND)
 #define SPIN_SWITCH_TIME (2 * MICROSECOND)
 
 /* Zero it to start. */

@@ -267,12 +267,12 @@ static void add_part(struct writer *runs, const struct run *run, size_t first, s
 
 static pyxfer_status name_piece(const struct batch *batch, size_t number, struct error *error)
 {
+    if (batch->pieces == 1)
+        return error->status;
     if (batch->index_count)
         return error_set(error, error->status, "field %zu, index pair %zu: %s",
                          number / batch->index_count, number % batch->index_count, error->message);
-    return batch->pieces == 1
-               ? error->status
-               : error_set(error, error->status, "piece %zu: %s", number, error->message);
+    return error_set(error, error->status, "piece %zu: %s", number, error->message);
 }
 
 static pyxfer_status resolve_run(const struct batch *batch, const struct run *run,

@@ -54,6 +54,7 @@ struct pyxfer_engine {
     bool has_waiters;
     unsigned slow_calls; /* using the transports or the devices without the lock */
     bool closed;
+    struct error still_mapped; /* set by closing, if a peer has not let go of a region */
 
     /* Fixed once it is open. */
     atomic_uint references;

@@ -38,12 +38,10 @@ void rail_kick(struct rail *rail)
     if (rail->driver != DRIVER_NONE)
         return;
     struct rail **volunteer = rail->engine->volunteer;
-    if (volunteer && !*volunteer && rail->is_up && !rail->dead) {
-        rail->driver = DRIVER_CALLER;
+    if (volunteer && !*volunteer && worker_lend(rail))
         *volunteer = rail;
-    } else {
+    else
         worker_hand(rail);
-    }
 }
 
 void rail_fail(struct rail *rail, const struct error *why)

@@ -43,7 +43,12 @@ struct flow {
 };
 
 enum reading { READING_PREAMBLE, READING_HEADER, READING_BODY, READING_PAYLOAD };
-enum driver { DRIVER_NONE, DRIVER_WORKER, DRIVER_CALLER };
+enum driver {
+    DRIVER_NONE,
+    DRIVER_AWAITED, /* it is in its worker's inbox */
+    DRIVER_WORKER,
+    DRIVER_CALLER,
+};
 
 struct rail {
     enum source source;

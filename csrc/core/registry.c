@@ -171,8 +171,11 @@ void registry_clear(struct pyxfer_engine *engine)
         if (!region)
             return;
         struct error error;
-        if (detach(engine, region, MAX_TRANSPORTS, &error))
+        pyxfer_status status = detach(engine, region, MAX_TRANSPORTS, &error);
+        if (status)
             log_write(&engine->log, LOG_WARNING, "%s", error.message);
+        if (status == PYXFER_STILL_MAPPED)
+            engine->still_mapped = error;
         region_release(region);
     }
 }

@@ -11,15 +11,6 @@
 #define INLINE_BYTES (64 * KIB)
 #define MAX_MESSAGE_BACKLOG (64 * MIB)
 
-/* A thread that waited for its last transfer straight away will likely do so again. Polling for a
- * small one before returning then keeps its answer from waking a worker in between. */
-#define STRAIGHT_AWAY (20 * MICROSECOND)
-static _Thread_local struct {
-    const struct transfer *last;
-    int64_t returned;
-    bool waits;
-} habit;
-
 /* A large batch takes milliseconds to check, so these hold the lock only for each lookup. */
 static struct region *find_local(void *context, uint64_t key, uint64_t address)
 {
@@ -165,6 +156,21 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
     return transfer;
 }
 
+/* Makes the caller the driver of a rail that has slices out and that nobody is driving yet. */
+static struct rail *claim_rail(const struct transfer *transfer)
+{
+    struct pyxfer_engine *engine = transfer->handle.engine;
+    struct rail *claimed = NULL;
+    engine_lock(engine);
+    if (transfer->session)
+        LIST_EACH (rail, &transfer->session->rails, struct rail, node)
+            if (!claimed && rail->slice_count && worker_lend(rail))
+                claimed = rail;
+    engine_unlock(engine);
+    return claimed;
+}
+
+/* `rail` is the one that the caller is to drive, or NULL. */
 static pyxfer_status wait_driving(struct transfer *transfer, struct rail *rail, int64_t deadline)
 {
     if (!rail)
@@ -203,34 +209,16 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     *handle = &transfer->handle;
     if (follows_device)
         follow_device(transfer, &place, options->after);
-    int64_t began = transfer->handle.submitted;
-    if (options->wait != 0) {
-        wait_driving(transfer, rail, clock_after(began, options->wait));
-        return PYXFER_OK;
-    }
-    if (rail)
-        worker_stand_in(rail, &transfer->handle, began + habit.waits * engine->settings.spin);
-    habit.last = transfer;
-    habit.returned = clock_now();
-    habit.waits = false;
+    if (options->wait != 0)
+        wait_driving(transfer, rail, clock_after(transfer->handle.submitted, options->wait));
+    else if (rail)
+        worker_stand_in(rail, &transfer->handle, 0);
     return PYXFER_OK;
 }
 
 pyxfer_status transfer_wait(struct transfer *transfer, double timeout)
 {
-    int64_t now = clock_now(), deadline = clock_after(now, timeout);
-    habit.waits = transfer == habit.last && now - habit.returned < STRAIGHT_AWAY;
     if (transfer->handle.status != PYXFER_PENDING)
         return transfer->handle.status;
-    struct pyxfer_engine *engine = transfer->handle.engine;
-    struct rail *idle = NULL;
-    engine_lock(engine);
-    if (transfer->session)
-        LIST_EACH (rail, &transfer->session->rails, struct rail, node)
-            if (!idle && rail->driver == DRIVER_NONE && rail->slice_count)
-                idle = rail;
-    if (idle)
-        idle->driver = DRIVER_CALLER;
-    engine_unlock(engine);
-    return wait_driving(transfer, idle, deadline);
+    return wait_driving(transfer, claim_rail(transfer), clock_after(clock_now(), timeout));
 }

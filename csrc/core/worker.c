@@ -58,10 +58,20 @@ void worker_wake(struct worker *worker)
 void worker_hand(struct rail *rail)
 {
     struct worker *worker = rail->worker;
-    rail->driver = DRIVER_WORKER;
+    rail->driver = DRIVER_AWAITED;
     list_move(&worker->inbox, &rail->work_node);
     worker->has_mail = true;
     rail->engine->workers_to_wake |= UINT64_C(1) << (worker - rail->engine->workers);
+}
+
+bool worker_lend(struct rail *rail)
+{
+    if (!rail->is_placed || rail->dead ||
+        (rail->driver != DRIVER_NONE && rail->driver != DRIVER_AWAITED))
+        return false;
+    list_remove(&rail->work_node);
+    rail->driver = DRIVER_CALLER;
+    return true;
 }
 
 /* Lower is better: near the NIC, then apart from the session's other rails, then lightly loaded. */
@@ -234,8 +244,10 @@ static void take_mail(struct worker *worker)
 {
     engine_lock(worker->engine);
     worker->has_mail = false;
-    LIST_EACH (rail, &worker->inbox, struct rail, work_node)
+    LIST_EACH (rail, &worker->inbox, struct rail, work_node) {
         list_move(&worker->active, &rail->work_node);
+        rail->driver = DRIVER_WORKER;
+    }
     engine_unlock(worker->engine);
 }
 

@@ -31,6 +31,8 @@ void worker_wake(struct worker *worker);
 void worker_adopt(struct rail *rail);
 /* Makes the rail's worker its driver. */
 void worker_hand(struct rail *rail);
+/* Makes the calling thread its driver, unless one has started. If so, call worker_stand_in(). */
+bool worker_lend(struct rail *rail);
 void worker_watch_listener(struct pyxfer_engine *engine, struct listener *listener);
 
 /* Unlocked, for the rail's driver. */

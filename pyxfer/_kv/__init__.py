@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from pyxfer._engine import Engine
-    from pyxfer._peer import Options, Peer
+    from pyxfer._options import Options
+    from pyxfer._peer import Peer
     from pyxfer._transfer import Arrival, Transfer
 
 _MAX_RECORD = 4 << 20  # bytes; a tensor takes about 170

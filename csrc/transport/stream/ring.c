@@ -172,18 +172,19 @@ static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
         return 0;
     uint64_t start = self->sent;
     ssize_t available = 0;
+    bool is_large = spans->streaming || spans->bytes >= STEP_BYTES;
     while (spans->bytes && self->sent - start < RING_BYTES && (available = room(self)) > 0) {
         size_t bytes = next_step(self->sent, available, spans);
-        int64_t began = spans->streaming ? clock_now() : 0;
-        (spans->streaming && self->stores.streams ? host_gather_streaming : host_gather)(
+        int64_t began = bytes == STEP_BYTES ? clock_now() : 0;
+        (is_large && self->stores.streams ? host_gather_streaming : host_gather)(
             spans, self->ours->ring + self->sent % RING_BYTES, bytes);
         self->sent += bytes;
         if (self->sent % STEP_BYTES == 0)
             ring_flush(pipe);
-        int64_t took = began ? clock_now() - began : 0;
-        /* Only whole steps of a large transfer compare fairly. */
-        if (spans->streaming && bytes == STEP_BYTES)
+        if (began) { /* only whole steps compare fairly */
+            int64_t took = clock_now() - began;
             store_choice_note(&self->stores, MAX(took, self->their_time));
+        }
     }
     return self->sent != start && available >= 0 ? (ssize_t)(self->sent - start)
                                                  : stalled(self, available);

@@ -40,17 +40,6 @@ def words(values: Numbers) -> "array[int] | NDArray[np.uint64]":
     return column
 
 
-def reusable_piece() -> tuple[Any, Any, Any]:
-    """Return four words, a list of one piece that reads the first three, and the fourth as `out`.
-
-    cffi spends 100 ns on each argument, so filling these in beats calling pyxfer_submit.
-    """
-    storage = array("L", bytes(32))
-    start = ffi.cast("uint64_t *", storage.buffer_info()[0])
-    piece = ffi.new(_LIST, (ffi.sizeof(_LIST.item), 0, 0, 1, start, start + 1, start + 2))
-    return storage, piece, ffi.cast("pyxfer_transfer **", start + 3)
-
-
 def from_lists(local: Numbers, remote: Numbers, lengths: Numbers) -> Batch:
     count = len(lengths)
     if not len(local) == len(remote) == count:

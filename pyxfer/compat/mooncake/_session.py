@@ -3,19 +3,18 @@
 import os
 import random
 import socket
+import struct
 from typing import Any
 
 import pyxfer
 from pyxfer import _native
+from pyxfer._frame import HANDLE, Frame, PieceFrame, pack_piece
 from pyxfer._native import PENDING, SLICE, ffi, lib
 from pyxfer.compat import _config
 from pyxfer.compat._config import log, number, variable
-from pyxfer.compat.mooncake._batches import Batch, reusable_piece
+from pyxfer.compat.mooncake._batches import Batch
 
-_OUT, _OPTIONS = ffi.typeof("pyxfer_transfer **"), ffi.typeof("pyxfer_options *")
-_OPTIONS_SIZE = ffi.sizeof("pyxfer_options")
-_new, _submit_list = ffi.new, lib.pyxfer_submit_list
-_spare_pieces: list[tuple[Any, Any, Any]] = []  # at most one for each thread that ever overlapped
+_submit_grid = lib.pyxfer_submit_grid
 
 _SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
 _SWEEP_AT = 64  # peers
@@ -34,7 +33,7 @@ class Session:
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
         self._peers: dict[str, pyxfer.Peer] = {}
         self._sweep_at = _SWEEP_AT
-        self._plain = self._options(0, wait=True)
+        self._spare_frames: list[PieceFrame] = []  # one for each thread that ever overlapped
 
     def peer(self, target: str) -> pyxfer.Peer:
         """Return the peer, without waiting for a connection, so that a frozen one holds no lock."""
@@ -64,29 +63,30 @@ class Session:
     def move(self, target: str, direction: int, local: int, remote: int, length: int) -> int:
         """Move one piece and return 0 or -1. This is the path of small transfers: keep it short."""
         try:
-            piece = _spare_pieces.pop()
+            frame = self._spare_frames.pop()
         except IndexError:
-            piece = reusable_piece()
-        words, description, out = piece
+            frame = PieceFrame(lib.PYXFER_UNREGISTERED, self._timeout, SLICE)
+        words, options = frame.words, frame.options
         try:
             peer = self._peers.get(target)
             if peer is None or self._named:
                 peer = self.peer(target)
-            words[0], words[1], words[2] = local, remote, length
-            options = self._plain if length <= _SMALL else self._options(length, wait=True)
-            status = _submit_list(peer._handle, direction, description, options, out)
-            if status or words[3]:
-                _finish(status, out[0])
+            pack_piece(words, 0, 0, local, 0, remote, length)
+            if length > _SMALL:
+                options = (_longer := self._frame(length, SLICE)).options
+            status = _submit_grid(peer._handle, direction, frame.grid, options, frame.out)
+            if status or words[HANDLE]:
+                _finish(status, frame.out[0])
             return 0
-        except OverflowError:
+        except struct.error:
             raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
         except pyxfer.Error as error:
             return failed(target, direction, error)
         finally:
-            if words[3]:
-                lib.pyxfer_transfer_free(out[0])  # after Ctrl-C this cancels
+            if words[HANDLE]:
+                lib.pyxfer_transfer_free(frame.out[0])  # after Ctrl-C this cancels
             else:
-                _spare_pieces.append(piece)
+                self._spare_frames.append(frame)
 
     def run(
         self,
@@ -96,15 +96,15 @@ class Session:
         notification: bytes | None = None,
         stream: int | None = None,
     ) -> None:
-        """Move a batch, or raise."""
-        options = self._options(batch.nbytes, wait=True)
+        """Move a batch, or raise. As a rule that is one C call, as each must retake the GIL."""
+        peer, frame = self.peer(target), self._frame(batch.nbytes, SLICE)
+        options, out = frame.options, frame.out
         if notification is not None:
             options.notification = _kept = ffi.from_buffer(notification)
             options.notification_length = len(notification)
         if stream is not None:
             options.flags |= lib.PYXFER_AFTER_STREAM
             options.after = _native.unsigned(stream, "stream_ptr")
-        peer, out = self.peer(target), _new(_OUT)
         try:
             _finish(batch.submit(peer._handle, direction, batch.description, options, out), out[0])
         finally:
@@ -112,7 +112,7 @@ class Session:
                 lib.pyxfer_transfer_free(out[0])
 
     def start(self, target: str, direction: int, batch: Batch) -> pyxfer.Transfer:
-        peer, out = self.peer(target), _new(_OUT)
+        peer, frame = self.peer(target), self._frame(batch.nbytes, 0)
         if not peer.connected:
             # Mooncake refuses a submission to a closed port. A silent peer is left to the deadline.
             probe = peer.ping()
@@ -120,15 +120,13 @@ class Session:
                 probe.wait(SLICE)
             finally:
                 probe.cancel()
-        options = self._options(batch.nbytes, wait=False)
-        _native.check(batch.submit(peer._handle, direction, batch.description, options, out))
-        return pyxfer.Transfer(out[0], self.engine, peer._handle)
+        _native.check(
+            batch.submit(peer._handle, direction, batch.description, frame.options, frame.out)
+        )
+        return pyxfer.Transfer(frame.out[0], self.engine, peer._handle)
 
-    def _options(self, nbytes: int, *, wait: bool) -> Any:
-        """A blocking transfer is as a rule one C call, because each call must retake the GIL."""
-        flags = lib.PYXFER_UNREGISTERED | (lib.PYXFER_FREE_ON_SUCCESS if wait else 0)
-        deadline = min(self._timeout + nbytes * 1e-9, 1e9)
-        return _new(_OPTIONS, (_OPTIONS_SIZE, flags, deadline, SLICE if wait else 0))
+    def _frame(self, nbytes: int, wait: float) -> Frame:
+        return Frame(lib.PYXFER_UNREGISTERED, min(self._timeout + nbytes * 1e-9, 1e9), wait)
 
 
 def _finish(status: int, transfer: Any) -> None:

@@ -1,0 +1,76 @@
+"""The options of a transfer, from keyword arguments to a pyxfer_options."""
+
+import sys
+from collections.abc import Collection
+from typing import Any, TypedDict
+
+from pyxfer import _native
+from pyxfer._errors import InvalidError, InvalidTypeError
+from pyxfer._native import ffi, lib, unsigned
+
+
+class Options(TypedDict, total=False):
+    """What any read or write takes besides its pieces."""
+
+    timeout: float | None
+    notify: bytes | None
+    request: int | None
+    more: bool
+    after: object
+
+
+def _ordering(after: Any) -> tuple[int, int]:
+    """The flag and the driver's handle for a CUDA stream or event."""
+    if hasattr(after, "cuda_event"):  # torch; 0 until it is recorded
+        return lib.PYXFER_AFTER_EVENT if after.cuda_event else 0, after.cuda_event
+    if hasattr(after, "cuda_stream"):  # torch
+        after = after.cuda_stream
+    elif hasattr(after, "__cuda_stream__"):  # cuda.core, CuPy
+        after = after.__cuda_stream__()[1]
+    elif type(after) is not int:
+        raise InvalidTypeError(
+            f"after must be a CUDA stream, an event or False, not {type(after).__name__}"
+        )
+    return lib.PYXFER_AFTER_STREAM, unsigned(after, "after")
+
+
+def fill(
+    options: Any,
+    gpus: Collection[Any],
+    *,
+    timeout: float | None = None,
+    notify: Any = None,
+    request: int | None = None,
+    more: bool = False,
+    after: object = None,
+    **unknown: object,
+) -> object:
+    """Set the members of a pyxfer_options. Returns the buffer that it then points to."""
+    if unknown:
+        known = ", ".join(Options.__annotations__)
+        raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")
+    options.timeout = _native.deadline(timeout)
+    if notify is not None:
+        try:
+            notify = ffi.new("char[]", memoryview(notify).tobytes())
+        except TypeError:
+            raise InvalidTypeError(
+                f"a notification must be bytes, not {type(notify).__name__}"
+            ) from None
+        options.notification, options.notification_length = notify, len(notify) - 1
+    if request is not None:
+        options.request = unsigned(request, "request")
+        options.flags = lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
+    elif more:
+        raise InvalidError("more=True needs a request")
+    if after is None and gpus:
+        if len(gpus) > 1:
+            raise InvalidError(
+                "the tensors are on several GPUs, which have no one current stream: "
+                "give `after`, or start a transfer for each GPU"
+            )
+        after = sys.modules["torch"].cuda.current_stream(*gpus)
+    if after is not None and after is not False:
+        flag, options.after = _ordering(after)
+        options.flags |= flag
+    return notify
