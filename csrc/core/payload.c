@@ -25,8 +25,9 @@ static ssize_t move_spans(struct rail *rail, struct payload *payload, bool sendi
 {
     struct pipe *pipe = rail->pipe;
     if (payload->spans.on_device && !rail_transport(rail)->carries_device)
-        return (sending ? staging_send : staging_receive)(rail->engine->devices, &payload->staging,
-                                                          pipe, &payload->spans);
+        return sending
+                   ? staging_send(rail->engine->devices, &payload->staging, pipe, &payload->spans)
+                   : staging_receive(rail->engine->devices, pipe, &payload->spans);
     return (sending ? pipe->ops->send : pipe->ops->receive)(pipe, &payload->spans);
 }
 
@@ -39,7 +40,7 @@ ssize_t payload_move(struct rail *rail, struct payload *payload, bool sending)
             engine_leave_gate(rail->engine, payload->gates[i]);
     } else {
         payload->withdrawn = true;
-        staging_abandon(rail->engine->devices, &payload->staging);
+        payload->staging = (struct staging){0};
         moved = move_filler(rail->pipe, payload->left, sending);
     }
     if (moved > 0) {

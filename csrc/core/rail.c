@@ -206,9 +206,8 @@ bool rail_step(struct rail *rail)
     return sent || received || reaped;
 }
 
-static void free_flow(struct rail *rail, struct flow *flow)
+static void free_flow(struct flow *flow)
 {
-    staging_abandon(rail->engine->devices, &flow->payload.staging);
     serve_release(flow);
     expansion_free(&flow->expansion);
 }
@@ -220,8 +219,8 @@ void rail_tear_down(struct rail *rail)
         worker_unwatch(rail);
         rail->pipe->ops->close(rail->pipe);
     }
-    free_flow(rail, &rail->incoming);
-    free_flow(rail, &rail->outgoing);
+    free_flow(&rail->incoming);
+    free_flow(&rail->outgoing);
 
     engine_lock(engine);
     struct session *session = rail->session;

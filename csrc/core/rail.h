@@ -19,7 +19,7 @@ struct payload {
     struct spans spans;
     uint64_t expires; /* 0 for never */
     bool withdrawn;
-    struct staging *staging;
+    struct staging staging;
     size_t gate_count;
     struct gate *gates[MAX_SLICE_GROUPS + 1];
 };

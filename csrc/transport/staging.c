@@ -4,21 +4,10 @@
 
 #include "memory/cuda/copier.h"
 
-#include <stdlib.h>
-
 /* The wire works on one part of a buffer while the GPU works on another. */
 #define FIRST_SENT_PART (512 * KIB)
 #define RECEIVED_PART MIB
 #define LEAST_REPACKED (64 * KIB)
-
-_Static_assert(STAGED_SLICE_BYTES + COPIER_ALIGNMENT <= COPIER_BUFFER_BYTES, "a slice fits");
-
-/* Bytes that were packed and that the pipe has not taken yet. */
-struct staging {
-    uint64_t ticket;
-    struct iovec unsent;
-    size_t taken; /* by the pipe, of what was last packed */
-};
 
 /* Where in the buffer the next `most` bytes of the spans go, or as many as fit. A pipe stops at any
  * byte, so they start as far out of alignment as the first span is left. Otherwise the kernel would
@@ -26,7 +15,7 @@ struct staging {
 static struct iovec room_for(const struct copier *copier, const struct spans *spans, size_t most)
 {
     return (struct iovec){copier->buffer + (uintptr_t)spans->next->iov_base % COPIER_ALIGNMENT,
-                          MIN(MIN(spans->bytes, most), STAGED_SLICE_BYTES)};
+                          MIN(MIN(spans->bytes, most), COPIER_BUFFER_BYTES - COPIER_ALIGNMENT)};
 }
 
 static struct iovec after(struct iovec span, size_t bytes)
@@ -83,36 +72,36 @@ static ssize_t pack(struct copier *copier, struct pipe *pipe, const struct spans
     return first.iov_len && copier_reach_mark(copier) ? pump(pipe->ops->send, pipe, first) : 0;
 }
 
-ssize_t staging_send(struct devices *devices, struct staging **staging, struct pipe *pipe,
+ssize_t staging_send(struct devices *devices, struct staging *staging, struct pipe *pipe,
                      struct spans *spans)
 {
-    struct staging state = *staging ? **staging : (struct staging){0};
     struct copier *copier =
-        device_take_copier(devices, &spans->groups->memory->place, state.ticket, &pipe->error);
+        device_take_copier(devices, &spans->groups->memory->place, staging->ticket, &pipe->error);
     if (!copier)
         return -1;
     ssize_t sent = 0;
-    if (copier->ticket != state.ticket) {
+    if (copier->ticket != staging->ticket) {
         /* Once a buffer has been lost, pack little more than the pipe takes, or pipes that
          * outnumber the buffers would keep the GPU packing bytes that are thrown away. */
-        size_t most = *staging ? MAX(2 * state.taken, LEAST_REPACKED) : SIZE_MAX;
-        state = (struct staging){copier->ticket, room_for(copier, spans, most), 0};
-        sent = pack(copier, pipe, spans, state.unsent);
+        size_t most = staging->unsent.iov_base ? MAX(2 * staging->taken, LEAST_REPACKED) : SIZE_MAX;
+        *staging = (struct staging){copier->ticket, room_for(copier, spans, most), 0};
+        sent = pack(copier, pipe, spans, staging->unsent);
     }
     if (sent >= 0 && copier_finish(copier)) {
-        ssize_t more = pump(pipe->ops->send, pipe, after(state.unsent, (size_t)sent));
+        ssize_t more = pump(pipe->ops->send, pipe, after(staging->unsent, (size_t)sent));
         sent = more < 0 ? -1 : sent + more;
     }
-    bool keep = sent >= 0 && (size_t)sent < state.unsent.iov_len;
+    bool keep = sent >= 0 && (size_t)sent < staging->unsent.iov_len;
     if (copier_return(copier, keep, &pipe->error) || sent < 0)
         return -1;
 
     spans_skip(spans, (size_t)sent);
-    if (!spans->bytes)
-        staging_abandon(devices, staging);
-    else if (*staging || (*staging = malloc(sizeof **staging))) /* or else it is packed again */
-        **staging = (struct staging){keep ? state.ticket : 0, after(state.unsent, (size_t)sent),
-                                     state.taken + (size_t)sent};
+    if (spans->bytes)
+        *staging =
+            (struct staging){keep ? staging->ticket : 0, after(staging->unsent, (size_t)sent),
+                             staging->taken + (size_t)sent};
+    else
+        *staging = (struct staging){0};
     return sent;
 }
 
@@ -128,10 +117,8 @@ static ssize_t receive_part(struct copier *copier, struct pipe *pipe, struct cur
     return received;
 }
 
-ssize_t staging_receive(struct devices *devices, struct staging **staging, struct pipe *pipe,
-                        struct spans *spans)
+ssize_t staging_receive(struct devices *devices, struct pipe *pipe, struct spans *spans)
 {
-    (void)staging; /* all that arrives is unpacked before the return */
     struct copier *copier =
         device_take_copier(devices, &spans->groups->memory->place, 0, &pipe->error);
     if (!copier)
@@ -152,11 +139,4 @@ ssize_t staging_receive(struct devices *devices, struct staging **staging, struc
         return -1;
     spans_skip(spans, received);
     return (ssize_t)received;
-}
-
-void staging_abandon(struct devices *devices, struct staging **staging)
-{
-    (void)devices;
-    free(*staging);
-    *staging = NULL;
 }

@@ -90,17 +90,20 @@ static void enqueue(struct list *firsts, struct watch *watch)
 /* Returns when the youngest watch that is left in the queue began, or 0. */
 static int64_t settle_queue(struct watch *first, bool closing)
 {
+    struct list *place = first->link.next;
+    struct watch *last = first->last;
+    int64_t youngest = last->since;
+    list_remove(&first->link);
     while (first && settle(first, closing)) {
         struct watch *next = first->behind;
-        if (next) {
-            next->last = first->last;
-            list_append(&first->link, &next->link); /* in its place */
-        }
-        list_remove(&first->link);
         free(first);
         first = next;
     }
-    return first ? first->last->since : 0;
+    if (!first)
+        return 0;
+    first->last = last;
+    list_append(place, &first->link);
+    return youngest;
 }
 
 static void *run(void *argument)
