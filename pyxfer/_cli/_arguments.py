@@ -44,6 +44,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def list_of(item: Callable[[str], T]) -> Callable[[str], list[T]]:
     def parse(text: str) -> list[T]:
+        if re.search(r"\d,0\d\d\b", text):
+            raise argparse.ArgumentTypeError(
+                f"commas part the values of {text!r}, so write each number without them"
+            )
         items = [item(part) for part in text.split(",") if part.strip()]
         if not items:
             raise argparse.ArgumentTypeError("the list is empty")

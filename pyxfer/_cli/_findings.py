@@ -1,5 +1,6 @@
 """What the doctor makes of its facts: each finding in plain words, with its remedy."""
 
+import difflib
 import ipaddress
 import re
 from collections import defaultdict
@@ -52,6 +53,18 @@ def _used(rdma: Entry) -> list[Entry]:
 
 def _names(entries: Iterable[Entry]) -> str:
     return ", ".join(entry["name"] for entry in entries)
+
+
+def of_variables(names: Iterable[str], settings: list[Entry]) -> Findings:
+    """An engine reads only the variables that it knows, so it cannot notice a mistyped one."""
+    known = ["METADATA", "PROMETHEUS", *(setting["name"].upper() for setting in settings)]
+    for name in sorted(names):
+        prefix, _, rest = name.partition("_")
+        if prefix.upper() == "PYXFER" and (prefix != "PYXFER" or rest not in known):
+            likely = difflib.get_close_matches(rest.upper(), known, 1)
+            remedy = f"If you mean PYXFER_{likely[0]}, rename it." if likely else None
+            level: Level = "warning" if likely else "note"
+            yield Finding("settings", level, f"{name} is no setting, and has no effect.", remedy)
 
 
 def of_topology(rdma: Entry) -> Findings:

@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _address(text: str) -> str:
     text = text.strip()
-    if not text:
-        raise argparse.ArgumentTypeError("the host is empty")
+    if not text or text.isdecimal() or "/" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is no HOST or HOST:PORT, such as 10.0.0.5")
     if text.count(":") > 1 and not text.startswith("["):
         text = f"[{text}]"
     return text if ":" in text.rpartition("]")[2] else f"{text}:{PORT}"

@@ -86,7 +86,8 @@ def measure(client: Client, cell: Cell, seconds: float) -> Entry:
     while now - began < seconds or not latencies:
         transfer = start()
         transfer.wait()
-        latencies.append(-now + (now := time.perf_counter()))
+        previous, now = now, time.perf_counter()
+        latencies.append(now - previous)
     return {
         **cell._asdict(),
         "transfers": len(latencies),

@@ -29,6 +29,16 @@ _SIZES = [256, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 _DEFAULT_PIECES = 1 << 16
 _MAX_PIECES = 1 << 24
 
+# The flags of each kind of run, with their defaults.
+_SWEEP = {
+    "sizes": None,
+    "shapes": _workloads.SHAPES,
+    "pieces": None,
+    "operations": ("write", "read"),
+    "seconds": 0.2,
+}
+_REPLAY = {"trace": None, "model": None, "requests": None, "tp": 1, "page_size": 16}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     _session.add_arguments(parser)
@@ -54,9 +64,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--shapes",
         type=list_of(one_of(*_workloads.SHAPES)),
-        default="single,list,grid",
         metavar="LIST",
-        help="of a batch (default %(default)s)",
+        help="of a batch (default single,list,grid)",
     )
     add(
         "--pieces",
@@ -67,11 +76,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--operations",
         type=list_of(one_of("write", "read")),
-        default="write,read",
         metavar="LIST",
-        help="(default %(default)s)",
+        help="(default write,read)",
     )
-    add("--seconds", type=_arguments.seconds, default=0.2, help="for each row (default 0.2)")
+    add("--seconds", type=_arguments.seconds, help="for each row (default 0.2)")
 
     add = parser.add_argument_group("replaying a trace").add_argument
     add("--trace", metavar="FILE", help="JSON lines with timestamp (ms) and input_length (tokens)")
@@ -80,16 +88,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--tp",
         type=_arguments.count,
-        default=1,
         metavar="N",
         help="move one rank's share of N (default 1)",
     )
     add(
         "--page-size",
         type=_arguments.count,
-        default=16,
         metavar="TOKENS",
-        help="(default %(default)s)",
+        help="(default 16)",
     )
 
 
@@ -99,11 +105,24 @@ def _memory(text: str) -> str:
     return "host" if match[1] else f"cuda:{match[2] or 0}"
 
 
-def main(args: argparse.Namespace) -> int:
-    if bool(args.trace) != bool(args.model) or (args.requests and not args.trace):
+def _settle_flags(args: argparse.Namespace) -> None:
+    """Refuse those that would have no effect, and fill in the defaults."""
+    sweep, replay = (
+        ", ".join(f"--{name.replace('_', '-')}" for name in kind if vars(args)[name] is not None)
+        for kind in (_SWEEP, _REPLAY)
+    )
+    if args.listen and (sweep or replay):
+        raise ValueError(f"give {sweep or replay} to the end that runs --peer")
+    if replay and not (args.trace and args.model):
         raise ValueError(f"a replay takes both --trace FILE and --model ({', '.join(MODELS)})")
-    if args.trace and args.listen:
-        raise ValueError("give --trace to the end that runs --peer")
+    if replay and sweep:
+        raise ValueError(f"a replay takes its batches from the trace: leave out {sweep}")
+    for name, default in (_SWEEP | _REPLAY).items():
+        setattr(args, name, getattr(args, name) or default)
+
+
+def main(args: argparse.Namespace) -> int:
+    _settle_flags(args)
     if args.plot:
         require("matplotlib", "plot", "--plot")
         from pyxfer._cli import _plot

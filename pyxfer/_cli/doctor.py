@@ -84,6 +84,7 @@ def _check_host(facts: Entry, saved: Path | None, settings: Entry) -> Findings:
     except pyxfer.InvalidError as error:
         yield Finding("settings", "broken", f"{error}.", "Correct that setting, or unset it.")
         return
+    yield from _findings.of_variables(os.environ, survey["settings"])
     rdma = facts["rdma"] = survey["rdma"]
     cuda = facts["cuda"] = None if saved else survey["cuda"]
     live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count, settings))
@@ -127,7 +128,7 @@ def _try_memory(engine: pyxfer.Engine, memory: str) -> Entry:
             stack.enter_context(engine.register(_allocate(memory), name=memory))
             (region,) = (entry for entry in engine.stats()["regions"] if entry["name"] == memory)
             trial["routes"] = region["routes"]
-            peer = stack.enter_context(engine._dial(engine.address, None))
+            peer = stack.enter_context(engine.connect(engine.address))
             remote = peer.region(memory)
             for move, array in (peer.write, sent), (peer.read, received):
                 with engine.register(array, access="local") as local:

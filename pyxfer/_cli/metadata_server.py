@@ -7,6 +7,7 @@ There is no authentication, so listen only on a network that you trust.
 import argparse
 import asyncio
 import signal
+import socket
 
 from pyxfer._extras import require
 
@@ -22,7 +23,13 @@ def main(args: argparse.Namespace) -> int:
     require("aiohttp", "server", "the metadata server")
     if not 0 <= args.port <= 65535:
         raise ValueError(f"--port is {args.port}, but must be from 0 to 65535")
-    asyncio.run(_serve(args.host.strip().strip("[]") or "127.0.0.1", args.port))
+    try:
+        asyncio.run(_serve(args.host.strip().strip("[]") or "127.0.0.1", args.port))
+    except socket.gaierror as error:
+        raise ValueError(
+            f"--host is {args.host!r}, but must be a name or an IP address of this host, with "
+            f"the port in --port: {error.strerror}"
+        ) from None
     return 0
 
 

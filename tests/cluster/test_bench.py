@@ -75,8 +75,9 @@ def test_wrong_bytes_are_caught(monkeypatch, capsys, tmp_path, fault, replay):
 
     monkeypatch.setattr(pyxfer.Peer, "write_grid", faulty)
     (trace := tmp_path / "trace").write_text("\n".join(LINES))
-    flags = ["--trace", str(trace), "--model", "llama-3-8b", "--tp", "8"] if replay else []
-    assert main(["bench", *QUICK, "--shapes", "grid", "--sizes", "256", *flags]) == 1
+    flags = ["--trace", str(trace), "--model", "llama-3-8b", "--tp", "8"]
+    flags = flags if replay else ["--seconds", "0.01", "--shapes", "grid", "--sizes", "256"]
+    assert main(["bench", "--pool", "4M", *flags]) == 1
     output = capsys.readouterr()
     assert "WRONG" in output.err and "verified" not in output.out
 
@@ -96,7 +97,7 @@ def test_a_trace_replays_through_a_pool_smaller_than_a_prompt(tmp_path):
     trace, plot = tmp_path / "trace.jsonl", tmp_path / "trace.png"
     trace.write_text("\n".join([*LINES, "past the limit, so never read"]))
     flags = "--trace", trace, "--model", "Llama-3-70B", "--tp", 4, "--requests", 2, "--plot", plot
-    result = json.loads(run("bench", *QUICK, *flags, "--json").stdout)["trace"]
+    result = json.loads(run("bench", "--pool", "4M", *flags, "--json").stdout)["trace"]
     assert result["verified"] and (result["requests"], result["piece_size"]) == (2, 16 * 512)
     assert result["bytes"] == (7 + 2) * 16 * 512 * 160 <= sum(result["nics"].values())
     assert 0 < result["latency"]["p50"] <= result["latency"]["max"]
@@ -140,7 +141,13 @@ def test_a_malformed_line_is_reported_with_its_number(tmp_path, line, cause):
         ("--sizes 4X", 2, "no size such as"),
         ("--shapes cube", 2, "single, list, grid"),
         ("--seconds nan", 2, "no number of seconds"),
+        ("--sizes 4,096", 2, "write each number without them"),
+        ("--listen 7000", 2, "no HOST or HOST:PORT"),
+        ("--peer tcp://127.0.0.1:1", 2, "no HOST or HOST:PORT"),
         ("--trace t", 1, "--model"),
+        ("--tp 8", 1, "--trace"),
+        ("--trace t --model deepseek-v3 --sizes 4K", 1, "leave out --sizes"),
+        ("--listen 127.0.0.1:0 --shapes list", 1, "give --shapes to the end that runs --peer"),
         ("--trace missing --model deepseek-v3", 1, "No such file"),
         ("--plot chart.docx", 1, "png"),
         ("--plot missing/chart.png", 1, "cannot write"),

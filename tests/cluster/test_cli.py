@@ -10,6 +10,10 @@ def test_config_prints_either_set_of_flags_or_both():
     assert cflags[0].startswith("-I") and libs[0].startswith("-L") and both == cflags + libs
 
 
+def test_a_port_in_the_servers_host_is_explained():
+    assert "the port in --port" in run("metadata-server", "--host", "127.0.0.1:0", status=1).stderr
+
+
 def test_the_version():
     assert run("--version").stdout == f"pyxfer {pyxfer.__version__}\n"
 

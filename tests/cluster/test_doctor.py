@@ -110,6 +110,15 @@ def test_a_bad_setting_is_broken(doctor, tmp_path, monkeypatch, variable, value)
     assert value in finding(result, "settings", "broken")[0]
 
 
+@pytest.mark.parametrize("variable", ["PYXFER_TRANSPORT", "pyxfer_transports"])
+def test_a_mistyped_variable_is_named(doctor, tmp_path, monkeypatch, variable):
+    monkeypatch.setenv(variable, "tcp")
+    monkeypatch.setenv("PYXFER_METADATA", "P2PHANDSHAKE")
+    result = doctor(sysfs_trees.host_on_two_networks(tmp_path))
+    message, remedy = finding(result, "settings", "warning")
+    assert variable in message and "PYXFER_TRANSPORTS" in remedy
+
+
 @pytest.mark.parametrize(
     ("limit", "level"), [(None, "ok"), (8 << 20, "broken"), (1 << 36, "warning")]
 )
