@@ -27,12 +27,19 @@ def test_snippets_run(page, tmp_path):
     subprocess.run(command, check=True, cwd=tmp_path, timeout=PATIENCE)
 
 
-def test_links_lead_to_files():
+def leads_somewhere(file, anchor):
+    if not (file.exists() and anchor):
+        return file.exists()
+    headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+
+
+def test_links_lead_to_files_and_headings():
     broken = [
-        (page, target)
+        (page, target, anchor)
         for page, text in PAGES.items()
-        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", text)
-        if not ((ROOT / page).parent / target).exists()
+        for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text)
+        if not leads_somewhere((ROOT / page).parent / target if target else ROOT / page, anchor)
     ]
     assert broken == []
 
