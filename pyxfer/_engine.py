@@ -132,7 +132,7 @@ class Engine:
             )
         _native.deadline(timeout)
         started = time.monotonic()
-        peer = self._directory.connect(target, timeout)
+        peer = self._directory.connect(target.strip(), timeout)
         if wait:
             timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
             try:

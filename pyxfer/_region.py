@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyxfer import _memory, _native
-from pyxfer._errors import InvalidError, StaleError
+from pyxfer._errors import DeviceError, InvalidError, StaleError
 from pyxfer._native import NULL, check, ffi, lib, text
 
 if TYPE_CHECKING:
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 Access = Literal["read-write", "read", "write", "local"]
 
 _REMOTE = lib.PYXFER_REMOTE_READ | lib.PYXFER_REMOTE_WRITE
-_BITS: dict[Access, int] = {
+_BITS: dict[str, int] = {
     "read-write": _REMOTE,
     "read": lib.PYXFER_REMOTE_READ,
     "write": lib.PYXFER_REMOTE_WRITE,
     "local": 0,
 }
-_ACCESS = {bits: access for access, bits in _BITS.items()}
+_ACCESS: dict[int, Any] = {bits: access for access, bits in _BITS.items()}
 
 
 class _Described:
@@ -68,9 +68,8 @@ class Region(_Described):
     ) -> None:
         if access is None:
             access = "read" if read_only else "read-write"
-        if access not in _BITS:
+        if (bits := _BITS.get(str(access).strip().lower())) is None:
             raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
-        bits = _BITS[access]
         if read_only:
             if bits & lib.PYXFER_REMOTE_WRITE:
                 raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
@@ -94,6 +93,18 @@ class Region(_Described):
         super().__init__(info)
         if self.memory == "cuda":
             core.gpu_regions.add(self._key)
+        elif self._tensor is not None and self._tensor.is_cuda:
+            self._refuse_unknown_gpu()
+
+    def _refuse_unknown_gpu(self) -> None:
+        """Without the driver, any address looks like the host's, and a copy would crash."""
+        cuda = _native.survey()["cuda"]
+        if not cuda["available"]:  # or else it is pinned or managed memory, which the CPU reaches
+            self.unregister()
+            raise DeviceError(
+                f"the tensor is on a GPU, but pyxfer cannot use CUDA here: {cuda['reason']}. "
+                "Other GPUs, as under ROCm, are not supported"
+            )
 
     def unregister(self) -> None:
         """Withdraw the region. On return no byte lands in it. This may be repeated.

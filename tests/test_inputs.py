@@ -14,10 +14,10 @@ import pytest
 
 import pyxfer
 from harness import pattern
-from pyxfer import _memory
+from pyxfer import _memory, _native
 from pyxfer._arrays import uint64_array
 from pyxfer._native import _ERRORS, ffi, lib
-from pyxfer._peer import _options
+from pyxfer._options import fill
 
 NBYTES = 4096
 
@@ -212,6 +212,18 @@ def test_a_tensor_cannot_move_unnoticed(engine, ends, torch):
     assert [region.name for region in peer.regions()] == ["remote"]
 
 
+def test_a_tensor_on_a_gpu_that_is_not_cudas_is_refused(engine, torch):
+    if _native.survey()["cuda"]["available"]:
+        pytest.skip("this process has started CUDA")
+
+    class OnAnotherGpu(torch.Tensor):
+        is_cuda = True  # as torch says under ROCm
+
+    with pytest.raises(pyxfer.DeviceError, match="ROCm"):
+        engine.register(torch.ones(8).as_subclass(OnAnotherGpu))
+    assert engine.stats()["regions"] == []
+
+
 def test_indexes_of_any_integer_kind(engine, ends, torch):
     peer, theirs, remote = ends
     ours, wanted = pattern(NBYTES, 1), np.array([96, 0, 32, 64])
@@ -306,7 +318,7 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
 
 def test_streams_and_events(torch, monkeypatch):
     def ordering(gpus=(), **options):
-        c_options, _ = _options(gpus, **options)
+        fill(c_options := ffi.new("pyxfer_options *"), gpus, **options)
         return c_options.flags, c_options.after
 
     stub, on_gpu = types.SimpleNamespace, {3}
@@ -327,8 +339,15 @@ def test_each_status_has_its_own_exception():
     for kind in _ERRORS.values():
         copy = pickle.loads(pickle.dumps(kind("why")))
         assert isinstance(copy, pyxfer.Error) and str(copy) == "why"
-        assert getattr(pyxfer, kind.__name__) is kind
+        assert getattr(pyxfer, kind.__name__) is kind and kind.__module__ == "pyxfer"
     assert issubclass(pyxfer.TimedOutError, TimeoutError)
     assert issubclass(pyxfer.OutOfRangeError, ValueError)
     for kind in (pyxfer.RefusedError, pyxfer.UnauthenticatedError, pyxfer.PeerLostError):
         assert issubclass(kind, ConnectionError)
+
+
+def test_words_and_addresses_as_they_are_typed(engine):
+    assert engine.register(bytearray(1), access=" Read").access == "read"
+    assert engine.connect(f" {engine.address}\r\n").address == engine.address
+    with pytest.raises(pyxfer.InvalidError, match="one of read-write"):
+        engine.register(bytearray(1), access=["read"])

@@ -288,6 +288,7 @@ def test_a_region_that_is_no_cache_is_refused(pair, record, words):
         ([0], [0], {"tokens": 5}, "hold 4 tokens"),
         ([0], [0], {"layers": 2}, "layers is"),
         ([0], [0], {"layers": range(0, 2, 2)}, "consecutive"),
+        ([0], [0], {"layers": slice(0, 2)}, "an integer or a range"),
     ],
 )
 def test_bad_pages_move_nothing(pair, pages, remote_pages, arguments, words):

@@ -12,7 +12,14 @@ import numpy as np
 
 from pyxfer import _native
 from pyxfer._arrays import uint64_array
-from pyxfer._errors import ClosedError, InvalidError, LimitError, NotFoundError, OutOfRangeError
+from pyxfer._errors import (
+    ClosedError,
+    InvalidError,
+    InvalidTypeError,
+    LimitError,
+    NotFoundError,
+    OutOfRangeError,
+)
 from pyxfer._kv import _layout
 from pyxfer._kv._plan import Plan
 from pyxfer._memory import Memory
@@ -156,6 +163,13 @@ class KVCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        layout = self._layout
+        return (
+            f"<pyxfer.KVCache {self._name!r}: {len(layout.layers)} layers, "
+            f"{layout.pages} pages of {layout.page_size} tokens>"
+        )
+
     def _move(
         self,
         direction: int,
@@ -224,11 +238,17 @@ def _check_distinct(pages: NDArray[np.int64]) -> None:
         raise InvalidError(f"page {repeated[0]} is named twice as a destination")
 
 
+def _number(value: Any, what: str) -> int:
+    if isinstance(value, slice | list | tuple):
+        raise InvalidTypeError(f"{what} must be an integer or a range, such as range(0, 4)")
+    return unsigned(value, what)
+
+
 def _layer_range(layers: int | range | None, count: int) -> range:
     if layers is None:
         return range(count)
     if not isinstance(layers, range):
-        layers = range(layer := unsigned(layers, "layers"), layer + 1)
+        layers = range(layer := _number(layers, "layers"), layer + 1)
     if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
         raise OutOfRangeError(f"layers is {layers}, but must be consecutive ones in {range(count)}")
     return layers
@@ -241,7 +261,7 @@ def _token_range(tokens: int | range | None, room: int, remote_room: int) -> ran
             raise InvalidError(f"{holds}: say how many to move with tokens=")
         return range(room)
     if not isinstance(tokens, range):
-        tokens = range(unsigned(tokens, "tokens"))
+        tokens = range(_number(tokens, "tokens"))
     if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop <= min(room, remote_room):
         raise OutOfRangeError(f"tokens is {tokens}, but must be consecutive and fit: {holds}")
     return tokens

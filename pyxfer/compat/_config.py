@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyxfer._errors import InvalidError
+from pyxfer.metadata._directory import is_peer_to_peer as is_peer_to_peer
 
 log = logging.getLogger("pyxfer")
 
@@ -69,10 +70,6 @@ def split_address(text: str, *, needs_port: bool = False) -> tuple[str, int | No
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_peer_to_peer(metadata: str) -> bool:
-    return metadata.strip().upper() in ("", "P2PHANDSHAKE")
 
 
 def with_scheme(metadata: str, scheme: str) -> str:
@@ -138,7 +135,7 @@ def _paths(protocol: str, devices: str) -> dict[str, str]:
 
 def engine_arguments(path: str | os.PathLike[str], role: str) -> dict[str, Any]:
     """Return Engine's arguments for one side of vLLM's older `mooncake_config.json`."""
-    side = _ROLES.get(role.strip().lower())
+    side = _ROLES.get(str(role).strip().lower())
     if side is None:
         raise InvalidError(f"role is {role!r}, but must be one of {', '.join(_ROLES)}")
     try:

@@ -17,7 +17,7 @@ def join(engine: pyxfer.Engine, metadata: str | Store | None) -> Directory:
     if metadata is None or (isinstance(metadata, str) and not metadata.strip()):
         source = "PYXFER_METADATA"
         metadata = os.environ.get(source, "")
-    if isinstance(metadata, str) and metadata.strip().upper() in ("", "P2PHANDSHAKE"):
+    if isinstance(metadata, str) and is_peer_to_peer(metadata):
         return Directory(engine)
 
     from pyxfer.metadata import _location, _membership  # peer to peer pays for none of this
@@ -33,7 +33,8 @@ def join(engine: pyxfer.Engine, metadata: str | Store | None) -> Directory:
         backend = location.open()
     except (ValueError, OSError) as error:
         raise pyxfer.InvalidError(f"{source} is no usable connection string: {error}") from None
-    if _is_loopback(engine.address) and not any(_is_loopback(h) for h, _ in location.endpoints):
+    own_host = engine.address.rpartition(":")[0]
+    if _is_loopback(own_host) and not any(_is_loopback(h) for h, _ in location.endpoints):
         logging.getLogger("pyxfer").warning(
             "publishing %s in %s, but other hosts cannot reach that address: set `listen`",
             *(engine.address, location),
@@ -55,14 +56,14 @@ class Directory:
             return engine
         raise pyxfer.ClosedError("the engine is closed")
 
-    def connect(self, target: str, timeout: float | None) -> pyxfer.Peer:
+    def connect(self, name: str, timeout: float | None) -> pyxfer.Peer:
         """Start to connect, without waiting for the handshake."""
-        if not is_address(target):
+        if not is_address(name):
             raise pyxfer.InvalidError(
-                f"{target!r} is no host:port, and only a metadata store can resolve a name: "
+                f"{name!r} is no host:port, and only a metadata store can resolve a name: "
                 "give both engines metadata=..., or connect to the peer's engine.address"
             )
-        return self._engine._dial(target, None)
+        return self._engine._dial(name, None)
 
     def peers(self, timeout: float | None) -> list[str]:
         raise pyxfer.InvalidError("only a metadata store knows of other engines: give metadata=...")
@@ -74,8 +75,12 @@ class Directory:
         """Give the name up."""
 
 
+def is_peer_to_peer(metadata: str) -> bool:
+    return metadata.strip().upper() in ("", "P2PHANDSHAKE")
+
+
 def _is_loopback(host: str) -> bool:
-    return host.startswith(("127.", "[::1]")) or host in ("::1", "localhost")
+    return host.startswith("127.") or host.strip("[]").lower() in ("::1", "localhost")
 
 
 def is_address(text: str) -> bool:

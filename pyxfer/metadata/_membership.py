@@ -123,8 +123,7 @@ class Membership(Directory):
 
     # Other engines' names.
 
-    def connect(self, target: str, timeout: float | None) -> pyxfer.Peer:
-        name = target.strip()
+    def connect(self, name: str, timeout: float | None) -> pyxfer.Peer:
         deadline = self._deadline(timeout)
         may_be_address = is_address(name) and not self.names_only
         if name in self._addresses or may_be_address:

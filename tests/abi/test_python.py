@@ -21,7 +21,7 @@ import pytest
 import pyxfer
 import pyxfer.metrics
 from harness import eventually
-from pyxfer import _cli, _peer
+from pyxfer import _cli, _options
 
 RECORD = Path(__file__).with_name("python.txt")
 CONSTRUCTED = {"Engine", "Field", "KVCache", "Notification", "TransferEngine", "TransferNotify"}
@@ -34,7 +34,7 @@ def signature(function):
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is Parameter.VAR_KEYWORD and parameter.name == "options":
-            names = _peer.Options.__annotations__
+            names = _options.Options.__annotations__
             parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=...) for name in names]
         elif parameter.name != "self":
             parameters.append(parameter.replace(annotation=Parameter.empty))
