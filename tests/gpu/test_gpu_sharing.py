@@ -103,6 +103,28 @@ def test_gpu_0_of_each_process_is_known_by_uuid(make_pair, allocator, visible, w
     assert [node.count("contexts") for node in nodes] == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("allocator", "call", "direction"),
+    [
+        ("default", "cuIpcOpenMemHandle_v2", "write"),
+        ("expandable", "cuMemAddressReserve", "read"),
+        ("expandable", "cuMemImportFromShareableHandle", "write"),
+        ("expandable", "cuMemImportFromShareableHandle", "read"),
+        ("expandable", "cuMemMap", "write"),
+        ("expandable", "cuMemSetAccess", "read"),
+    ],
+)
+def test_a_refusal_at_any_step_of_mapping_ends_in_staging(make_pair, allocator, call, direction):
+    nodes = make_pair(allocator=allocator, double={})
+    importer, invalid_device = nodes[direction == "write"], 101
+    importer.fail(call, invalid_device)
+    assert check_move(*nodes, direction, PAGES)[-1] == "shm"
+    assert check_move(*nodes, direction, PAGES, seed=1) == ["shm"]
+    assert [importer.count(name) for name in (call, "mappings", "handles")] == [1, 0, 0]
+    for node in nodes:
+        node.call(unregister)
+
+
 @shareable
 def test_an_engine_reaches_its_own_process(make_node, allocator):
     node = make_node(allocator=allocator)

@@ -156,8 +156,8 @@ static pyxfer_status ipc_dial_path(struct transport *transport, const struct pla
     if (refusal.error.status && clock_now() - refusal.time < REFUSAL_LASTS)
         return error_set(
             error, PYXFER_NO_PATH,
-            "%s. CUDA IPC needs GPUs with peer access, and containers that share their "
-            "IPC and PID namespaces",
+            "%s. CUDA IPC needs GPUs with peer access, best both visible to both processes, and "
+            "containers that share their IPC and PID namespaces",
             refusal.error.message);
     return ipc_dial(home, plan_of(plan)->name, &plan_of(plan)->refusal, pipe, error);
 }
