@@ -64,6 +64,8 @@ static pyxfer_status attach(struct pyxfer_engine *engine, struct region *region,
         memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
     else if (device_prepare(engine->devices, &memory->place, error))
         return error->status;
+    else
+        device_admit(memory);
     for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++) {
         struct transport *transport = engine->transports[slot];
         if (transport && transport->ops->attach &&

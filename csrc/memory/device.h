@@ -38,9 +38,9 @@ pyxfer_status device_after(struct devices *devices, const struct place *place, b
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error);
 
-/* Before a NIC registers GPU memory: makes the application's synchronous copies to it finish before
- * they return, so that the NIC never reads ahead of them. */
-void device_admit_nics(const struct memory *memory);
+/* For GPU memory that is being registered: makes the application's synchronous copies to it finish
+ * before they return. They may otherwise return early, and no transfer would wait for them. */
+void device_admit(const struct memory *memory);
 
 /* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf
  * starts at `address` rounded down to a host page. Errors: DEVICE, with the reason. */

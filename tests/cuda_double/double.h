@@ -69,6 +69,7 @@ void wait_for_context(void);
 
 /* Where the CPU finds bytes that this context's GPU may touch. Aborts if it may not. */
 char *reach(CUcontext context, CUdeviceptr address, size_t bytes);
+bool has_sync_memops(CUdeviceptr address);
 bool within_one_allocation(CUdeviceptr address, size_t bytes);
 
 #pragma GCC visibility pop

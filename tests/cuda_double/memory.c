@@ -33,6 +33,7 @@ static struct block {
     struct backing backing;
     unsigned access; /* a bit for the index of each GPU that may touch it */
     int ordinal, references;
+    bool sync_memops;
 } * blocks;
 
 static struct block *find(CUdeviceptr address)
@@ -234,10 +235,19 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
                                CUdeviceptr address)
 {
     BEGIN(CONTEXT);
-    const struct block *block = find(address);
+    struct block *block = find(address);
     if (!block || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
         return CUDA_ERROR_INVALID_VALUE;
-    return block->kind == EXPANDABLE ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+    if (block->kind == EXPANDABLE)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    block->sync_memops = *(const unsigned *)value;
+    return CUDA_SUCCESS;
+}
+
+bool has_sync_memops(CUdeviceptr address)
+{
+    const struct block *block = find(address);
+    return current()->flags & CU_CTX_SYNC_MEMOPS || (block && block->sync_memops);
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)

@@ -331,6 +331,14 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstr
     return enqueue(stream, (struct work){.kind = FILL, .to = to, .byte = byte, .count = bytes});
 }
 
+/* Only by its name is this synchronous, unless SYNC_MEMOPS is set. */
+CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char byte, size_t bytes)
+{
+    BEGIN(NO_CAPTURE);
+    enqueue(NULL, (struct work){.kind = FILL, .to = to, .byte = byte, .count = bytes});
+    return has_sync_memops(to) ? wait_for(end_of(resolve(NULL))) : CUDA_SUCCESS;
+}
+
 CUresult cuLaunchHostFunc(CUstream stream, void (*call)(void *), void *argument)
 {
     BEGIN(CONTEXT);

@@ -47,6 +47,28 @@ def test_a_transfer_follows_a_stream_or_an_event_without_blocking(make_pair, tra
         assert (target.memory("kv") == 7).all(), follows
 
 
+@pytest.mark.parametrize("transports", [None, "tcp"])
+def test_a_transfer_sees_a_synchronous_call_that_has_returned(make_pair, allocator, transports):
+    initiator, target = make_pair(MIB, allocator=allocator, transports=transports)
+    initiator.move("write", "kv", "kv")
+
+    def set_and_write(here):
+        local = here.regions["kv"]
+        threading.Timer(0.2, here.gpu.fill_later(None, local.address, MIB, 1)).start()
+        here.gpu.call("cuMemsetD8_v2", c_void_p(local.address), 7, ctypes.c_size_t(MIB))
+        here.peer.write(local, here.peer.region("kv")).wait()
+
+    initiator.call(set_and_write)
+    assert (target.memory("kv") == 7).all()
+
+
+def test_the_contexts_flags_are_set_once_at_most(make_node, allocator):
+    node = make_node(allocator=allocator, double={})
+    for name in "k", "v":
+        node.register(name, MIB)
+    assert node.count("cuCtxSetFlags") == (allocator == "expandable")
+
+
 def test_a_stalled_stream_delays_only_its_own_transfer_and_not_past_the_deadline(make_pair):
     initiator, target = make_pair(MIB)
     initiator.register("other", MIB, seed=9)

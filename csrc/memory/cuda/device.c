@@ -133,7 +133,7 @@ pyxfer_status device_after(struct devices *devices, const struct place *place, b
                        (void *)(uintptr_t)handle, ready, argument, error);
 }
 
-void device_admit_nics(const struct memory *memory)
+void device_admit(const struct memory *memory)
 {
     CUstreamCaptureMode mode;
     struct error ignored;

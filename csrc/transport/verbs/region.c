@@ -239,8 +239,6 @@ static void run_jobs(struct registration *registration)
 static void register_gpu(struct registration *registration)
 {
     const struct memory *memory = registration->memory;
-    if (registration->wanted != ROUTE_STAGED)
-        device_admit_nics(memory);
     if (registration->wanted <= ROUTE_DMABUF &&
         device_export_dmabuf(&memory->place, memory->address, memory->length, &registration->dmabuf,
                              &registration->export))
