@@ -1,1 +1,12 @@
-c_sources += files('adapter.c', 'connect.c', 'library.c', 'plan.c', 'rail.c', 'region.c', 'verbs.c')
+c_sources += files(
+  'adapter.c',
+  'connect.c',
+  'keys.c',
+  'library.c',
+  'plan.c',
+  'queue_pair.c',
+  'rail.c',
+  'region.c',
+  'slices.c',
+  'verbs.c',
+)

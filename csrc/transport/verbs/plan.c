@@ -203,7 +203,7 @@ unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t 
     const struct path *path = &plan->paths[index];
     enum distance here = adapter_distance(verbs, &verbs->adapters[path->local_end], &local->place);
     struct remote_keys there =
-        region_read_keys(remote->keys[transport->context.slot], remote->length, path->remote_end);
+        keys_read(remote->keys[transport->context.slot], remote->length, path->remote_end);
     if (here == DISTANCE_NEVER || there.distance == DISTANCE_NEVER)
         return COST_IMPOSSIBLE;
     /* Host memory that no NIC has registered takes the ring on every rail alike. */

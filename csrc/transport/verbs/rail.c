@@ -1,4 +1,4 @@
-/* Moves a rail's data.
+/* A rail's requests and completions, and its stream.
  *
  * The stream is written to the same place in the peer's ring as it has in ours. Each write's
  * immediate holds its length, and how much of the opposite ring has been read since the last.
@@ -9,16 +9,12 @@
 
 #include <endian.h>
 #include <errno.h>
-#include <string.h>
 #include <sys/epoll.h>
 
 #define MAX_CHUNK (32 * KIB) /* of the stream in one write */
 #define CREDIT_UNIT 64
-#define SIGNAL_EVERY 16   /* of the stream's requests */
-#define STREAM_RESERVE 32 /* requests that slices leave to the stream */
-#define CHAIN 64          /* requests for one doorbell */
+#define SIGNAL_EVERY 16 /* of the stream's requests */
 #define POLL_BATCH 32
-#define FEW_PIECES 16 /* these are quicker one by one, however small */
 
 _Static_assert(MAX_CHUNK <= UINT16_MAX && RING_BYTES / CREDIT_UNIT <= UINT16_MAX, "an immediate");
 _Static_assert(STREAM_RESERVE + SIGNAL_EVERY < MIN_SEND_DEPTH, "a slice always finds room");
@@ -107,18 +103,7 @@ int rail_greet(struct rail *rail)
     return calls(rail)->post_send(rail->qp, &request, &refused);
 }
 
-static uint32_t free_requests(const struct rail *rail)
-{
-    return rail->send_depth - (rail->posted - rail->retired);
-}
-
-static uint32_t max_message(const struct rail *rail)
-{
-    return MIN(rail->local.max_message, rail->remote.max_message);
-}
-
-/* Posts a chain of `count` requests that ends with `last`. */
-static int ring_doorbell(struct rail *rail, struct ibv_send_wr *last, uint32_t count, bool signal)
+int rail_post_chain(struct rail *rail, struct ibv_send_wr *last, uint32_t count, bool signal)
 {
     rail->posted += count;
     last->next = NULL;
@@ -137,12 +122,12 @@ static int push(struct rail *rail, bool bytes)
 {
     while ((bytes && rail->sent < rail->written) ||
            rail->consumed - rail->credited >= RING_BYTES / 4) {
-        if (!free_requests(rail)) {
+        if (!rail_free_requests(rail)) {
             rail->stalled = true;
             break;
         }
         size_t at = rail->sent % RING_BYTES;
-        uint32_t most = (uint32_t)MIN(MAX_CHUNK - at % MAX_CHUNK, max_message(rail));
+        uint32_t most = (uint32_t)MIN(MAX_CHUNK - at % MAX_CHUNK, rail_max_message(rail));
         uint32_t length = (uint32_t)MIN(rail->written - rail->sent, most);
         uint32_t credit = (uint32_t)(rail->consumed - rail->credited) / CREDIT_UNIT;
         struct ibv_sge entry = {(uintptr_t)rail->rings + RING_BYTES + at, length,
@@ -157,7 +142,7 @@ static int push(struct rail *rail, bool bytes)
         };
         rail->sent += length;
         rail->credited += (uint64_t)credit * CREDIT_UNIT;
-        if (ring_doorbell(rail, &request, 1, rail->posted + 1 - rail->signalled >= SIGNAL_EVERY))
+        if (rail_post_chain(rail, &request, 1, rail->posted + 1 - rail->signalled >= SIGNAL_EVERY))
             return -1;
     }
     return 0;
@@ -183,7 +168,7 @@ static int complete(struct rail *rail, const struct ibv_wc *completion)
     return 0;
 }
 
-static int poll_completions(struct rail *rail)
+int rail_poll(struct rail *rail)
 {
     struct ibv_wc completions[POLL_BATCH];
     int count = 0;
@@ -212,7 +197,7 @@ static size_t ring_room(const struct rail *rail)
 static ssize_t rail_send(struct pipe *pipe, struct spans *spans)
 {
     struct rail *rail = rail_of(pipe);
-    if (ring_room(rail) < spans->bytes && poll_completions(rail))
+    if (ring_room(rail) < spans->bytes && rail_poll(rail))
         return -1;
     size_t total = MIN(spans->bytes, ring_room(rail));
     for (size_t left = total, length = 0; left; left -= length) {
@@ -232,7 +217,7 @@ static ssize_t rail_send(struct pipe *pipe, struct spans *spans)
 static int rail_flush(struct pipe *pipe)
 {
     struct rail *rail = rail_of(pipe);
-    if ((!free_requests(rail) && poll_completions(rail)) || push(rail, true))
+    if ((!rail_free_requests(rail) && rail_poll(rail)) || push(rail, true))
         return -1;
     return rail->sent == rail->written;
 }
@@ -240,7 +225,7 @@ static int rail_flush(struct pipe *pipe)
 static ssize_t rail_receive(struct pipe *pipe, struct spans *spans)
 {
     struct rail *rail = rail_of(pipe);
-    if (rail->arrived == rail->consumed && poll_completions(rail))
+    if (rail->arrived == rail->consumed && rail_poll(rail))
         return -1;
     size_t total = MIN(spans->bytes, rail->arrived - rail->consumed);
     for (size_t left = total, length = 0; left; left -= length) {
@@ -260,7 +245,7 @@ static int rail_sleep(struct pipe *pipe, bool sending)
     if (failure)
         return report_errno(rail, failure);
     rail->armed = true;
-    if (poll_completions(rail))
+    if (rail_poll(rail))
         return -1;
     bool has_work = rail->arrived != rail->consumed || rail->slices_done != rail->slices_reaped ||
                     (sending && !rail->stalled);
@@ -282,158 +267,6 @@ static int rail_wake(struct pipe *pipe, bool signalled)
     return 0;
 }
 
-/* What the spans of one group need: the keys of the region at each end. */
-struct keys {
-    const struct iovec *end;
-    uint64_t local_address, remote_address;
-    const struct attachment *local;
-    struct ibv_mr *const *mrs;
-    struct remote_keys remote;
-};
-
-static struct keys keys_of(const struct rail *rail, const struct pieces *pieces, size_t group)
-{
-    unsigned slot = rail->verbs->transport.context.slot;
-    const struct memory *local = pieces->local.groups[group].memory;
-    const struct remote_memory *remote = pieces->remotes[group];
-    return (struct keys){
-        .end = pieces->local.groups[group].end,
-        .local_address = (uintptr_t)local->address,
-        .remote_address = remote->address,
-        .local = local->attachments[slot],
-        .mrs = region_mrs(rail->verbs, local, rail->local.adapter),
-        .remote = region_read_keys(remote->keys[slot], remote->length, rail->remote.adapter),
-    };
-}
-
-/* Whether the NIC is to move these pieces itself. */
-static bool begin_slice(struct rail *rail, struct pieces *pieces)
-{
-    size_t threshold = (size_t)rail->verbs->transport.context.settings->rdma_pack_below;
-    if (!pieces->local.count ||
-        (pieces->local.count > FEW_PIECES && pieces->local.bytes < pieces->local.count * threshold))
-        return false;
-    bool needs_flush = false;
-    for (size_t group = 0; group < pieces->group_count; group++) {
-        struct keys keys = keys_of(rail, pieces, group);
-        if (!keys.mrs || !keys.remote.rkeys)
-            return false;
-        needs_flush |= pieces->writes ? keys.remote.needs_flush : keys.local->needs_flush;
-    }
-    pieces->needs_flush = needs_flush && pieces->writes;
-    if (needs_flush && !pieces->writes)
-        rail->unflushed = rail->slices_posted + 1 - rail->slices_reaped;
-    memset(&rail->cursor, 0, sizeof rail->cursor);
-    rail->cursor.started = true;
-    return true;
-}
-
-static uint64_t to_chunk_end(uint64_t offset, unsigned shift)
-{
-    return (~offset & ((UINT64_C(1) << shift) - 1)) + 1;
-}
-
-/* Turns pieces into at most `most` requests, from the cursor on, and returns how many. Pieces that
- * are neighbours at the far end share a request. */
-static uint32_t build_chain(struct rail *rail, const struct pieces *pieces,
-                            struct ibv_send_wr *requests, struct ibv_sge *entry, uint32_t most)
-{
-    const int opcode = pieces->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-    const int max_entries = (int)(pieces->writes ? rail->max_gather : rail->max_scatter);
-    const uint64_t max_inline = pieces->writes && !pieces->local.on_device ? rail->max_inline : 0;
-    const uint64_t max_bytes = max_message(rail);
-    size_t index = rail->cursor.span, done = rail->cursor.done;
-    struct keys keys = keys_of(rail, pieces, rail->cursor.group);
-    struct ibv_send_wr *request = NULL;
-    uint32_t count = 0;
-    uint64_t bytes = 0; /* of the request */
-
-    while (index < pieces->local.count) {
-        const struct iovec *span = &pieces->local.next[index];
-        while (span >= keys.end)
-            keys = keys_of(rail, pieces, ++rail->cursor.group);
-        uint64_t local = (uintptr_t)span->iov_base + done, here = local - keys.local_address;
-        uint64_t there = pieces->remote_offsets[index] + done, remote = keys.remote_address + there;
-        uint64_t length = MIN(span->iov_len - done, max_bytes);
-        length = MIN(length, to_chunk_end(here, keys.local->shift));
-        length = MIN(length, to_chunk_end(there, keys.remote.shift));
-        uint32_t rkey = 0;
-        memcpy(&rkey, keys.remote.rkeys + sizeof rkey * (there >> keys.remote.shift), sizeof rkey);
-        rkey = le32toh(rkey);
-
-        if (!request || request->wr.rdma.remote_addr + bytes != remote ||
-            request->wr.rdma.rkey != rkey || request->num_sge == max_entries ||
-            bytes + length > max_bytes) {
-            if (count == most)
-                break;
-            /* Member by member: most of the struct is for other opcodes. */
-            request = &requests[count++];
-            request->wr_id = 0;
-            request->next = request + 1;
-            request->sg_list = entry;
-            request->num_sge = 0;
-            request->opcode = opcode;
-            request->wr.rdma.remote_addr = remote;
-            request->wr.rdma.rkey = rkey;
-            bytes = 0;
-        }
-        *entry++ =
-            (struct ibv_sge){local, (uint32_t)length, keys.mrs[here >> keys.local->shift]->lkey};
-        request->num_sge++;
-        bytes += length;
-        request->send_flags = bytes <= max_inline ? IBV_SEND_INLINE : 0;
-        done += length;
-        if (done == span->iov_len) {
-            index++;
-            done = 0;
-        }
-    }
-    rail->cursor.span = index;
-    rail->cursor.done = done;
-    return count;
-}
-
-static enum posting rail_post(struct pipe *pipe, struct pieces *pieces)
-{
-    struct rail *rail = rail_of(pipe);
-    if (!rail->cursor.started && !begin_slice(rail, pieces))
-        return POST_DECLINED;
-    struct ibv_send_wr requests[CHAIN];
-    struct ibv_sge entries[CHAIN * MAX_GATHER];
-    while (rail->cursor.started) {
-        if (free_requests(rail) < STREAM_RESERVE + CHAIN && poll_completions(rail))
-            return POST_FAILED;
-        if (free_requests(rail) <= STREAM_RESERVE) {
-            rail->stalled = true;
-            return POST_PARTLY;
-        }
-        uint32_t count = build_chain(rail, pieces, requests, entries,
-                                     MIN(free_requests(rail) - STREAM_RESERVE, CHAIN));
-        if (!count)
-            __builtin_unreachable(); /* there is room, and a piece */
-        rail->cursor.started = rail->cursor.span < pieces->local.count;
-        rail->slices_posted += !rail->cursor.started;
-        if (ring_doorbell(rail, &requests[count - 1], count, true))
-            return POST_FAILED;
-    }
-    return POST_DONE;
-}
-
-static int rail_reap(struct pipe *pipe)
-{
-    struct rail *rail = rail_of(pipe);
-    if (rail->slices_done != rail->slices_posted && poll_completions(rail))
-        return -1;
-    uint32_t count = rail->slices_done - rail->slices_reaped;
-    if (count && rail->unflushed) {
-        if (device_flush_remote_writes(rail->verbs->transport.context.devices, &pipe->error))
-            return -1;
-        rail->unflushed -= MIN(count, rail->unflushed);
-    }
-    rail->slices_reaped = rail->slices_done;
-    return (int)count;
-}
-
 const struct pipe_ops rail_ops = {
     .send = rail_send,
     .receive = rail_receive,
@@ -443,6 +276,6 @@ const struct pipe_ops rail_ops = {
     .close = rail_close,
     .introduce = rail_introduce,
     .meet = rail_meet,
-    .post = rail_post,
-    .reap = rail_reap,
+    .post = slices_post,
+    .reap = slices_reap,
 };

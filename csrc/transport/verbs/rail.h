@@ -1,5 +1,5 @@
 /* A rail: one reliable queue pair. It carries a byte stream, written into a ring at the far end,
- * and one-sided reads and writes. connect.c makes and ends rails, and rail.c moves their data. */
+ * and one-sided reads and writes. */
 #pragma once
 
 #include "transport/verbs/verbs.h"
@@ -7,6 +7,8 @@
 #define RING_BYTES (256 * KIB) /* each way */
 #define RECEIVE_DEPTH 256
 #define MIN_SEND_DEPTH 64
+#define STREAM_RESERVE 32 /* requests that slices leave to the stream */
+#define PSN_MASK 0xffffff
 #define MAX_GATHER 8 /* entries in one work request */
 
 /* One end of a rail, as it introduces itself to the other. */
@@ -67,10 +69,31 @@ static inline struct rail *rail_of(struct pipe *pipe)
     return CONTAINER_OF(pipe, struct rail, pipe);
 }
 
+static inline uint32_t rail_free_requests(const struct rail *rail)
+{
+    return rail->send_depth - (rail->posted - rail->retired);
+}
+
+static inline uint32_t rail_max_message(const struct rail *rail)
+{
+    return MIN(rail->local.max_message, rail->remote.max_message);
+}
+
 static inline unsigned mtu_bytes(int mtu)
 {
     return 128U << mtu;
 }
+
+/* queue_pair.c */
+
+/* Also fills in the rest of `local`. Close it whatever the result. */
+pyxfer_status queue_pair_open(struct rail *rail, struct error *error);
+/* Settles everything, so that queue_pair_connect() needs nothing of the engine's. */
+void queue_pair_agree(struct rail *rail, const struct endpoint *remote);
+/* Returns 0 or an errno. On RoCE it resolves the peer's address, which can take a second. */
+int queue_pair_connect(struct rail *rail);
+void queue_pair_stop(struct rail *rail);
+void queue_pair_close(struct rail *rail);
 
 /* connect.c */
 
@@ -101,5 +124,16 @@ extern const struct pipe_ops rail_ops;
 int rail_post_receives(struct rail *rail, uint32_t count);
 int rail_greet(struct rail *rail);
 
-/* Returns -1, with the pipe's error set, if another thread has failed the rail; else 0. */
+/* Each of these returns 0, or -1 with the pipe's error set. */
+
+/* Fails if another thread has failed the rail. */
 int rail_check(struct rail *rail);
+/* Takes in what has completed. */
+int rail_poll(struct rail *rail);
+/* Posts a chain of `count` requests that ends with `last`. */
+int rail_post_chain(struct rail *rail, struct ibv_send_wr *last, uint32_t count, bool signal);
+
+/* slices.c */
+
+enum posting slices_post(struct pipe *pipe, struct pieces *pieces);
+int slices_reap(struct pipe *pipe);

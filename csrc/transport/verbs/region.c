@@ -1,4 +1,4 @@
-/* Registers memory with the NICs, each by the best route that works, and tells peers the keys. */
+/* Registers memory with the NICs, each by the best route that works. */
 #include "transport/verbs/rail.h"
 
 #include "base/process.h"
@@ -17,9 +17,7 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-#define MAX_KEYS 8192           /* of one region, on all NICs */
 #define PARALLEL_FROM (4 * MIB) /* less is pinned sooner than threads start */
-#define WHOLE 63                /* the shift of a region that is not split */
 
 /* The first four are the choices of the setting rdma_gpu_route. */
 enum route { ROUTE_AUTO, ROUTE_DMABUF, ROUTE_PEERMEM, ROUTE_STAGED, ROUTE_HOST, ROUTE_UNUSED };
@@ -336,16 +334,11 @@ static pyxfer_status register_everywhere(struct registration *registration, stru
     return staged && staged->error.status ? accept_staging(registration, staged, error) : PYXFER_OK;
 }
 
-static size_t count_chunks(uint64_t length, unsigned shift)
-{
-    return length ? ((length - 1) >> shift) + 1 : 1;
-}
-
 pyxfer_status region_attach(struct transport *transport, struct memory *memory, struct error *error)
 {
     struct verbs *verbs = verbs_of(transport);
     size_t nics = verbs->adapter_count;
-    unsigned shift = WHOLE;
+    unsigned shift = UNSPLIT;
     for (size_t i = 0; i < nics; i++) {
         uint64_t most = verbs->adapters[i].limits.max_mr_size;
         while (most && most < memory->length && UINT64_C(1) << shift > most)
@@ -389,40 +382,6 @@ pyxfer_status region_detach(struct transport *transport, struct memory *memory, 
     }
     memory->attachments[transport->context.slot] = NULL;
     return PYXFER_OK;
-}
-
-/* The shift and the flags, then for each NIC its distance, whether it has keys, and its keys. */
-void region_publish(struct transport *transport, const struct memory *memory, struct writer *keys)
-{
-    struct verbs *verbs = verbs_of(transport);
-    const struct attachment *attachment = memory->attachments[transport->context.slot];
-    put_u8(keys, (uint8_t)attachment->shift);
-    put_u8(keys, attachment->needs_flush | attachment->is_direct << 1);
-    for (size_t i = 0; i < verbs->adapter_count; i++) {
-        struct ibv_mr *const *mrs = region_mrs(verbs, memory, i);
-        put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->place));
-        put_u8(keys, mrs != NULL);
-        for (size_t chunk = 0; chunk < attachment->chunk_count; chunk++)
-            put_u32(keys, mrs ? mrs[chunk]->rkey : 0);
-    }
-}
-
-struct remote_keys region_read_keys(struct bytes keys, uint64_t length, size_t adapter)
-{
-    const struct remote_keys none = {.distance = DISTANCE_NODE};
-    if (keys.length < 2 || keys.data[0] > WHOLE)
-        return none;
-    size_t chunks = count_chunks(length, keys.data[0]), row = 2 + sizeof(uint32_t) * chunks;
-    if (chunks > MAX_KEYS || keys.length - 2 < (adapter + 1) * row)
-        return none;
-    const uint8_t *entry = keys.data + 2 + adapter * row;
-    return (struct remote_keys){
-        .distance = MIN(entry[0], DISTANCE_NEVER),
-        .shift = keys.data[0],
-        .needs_flush = keys.data[1] & 1,
-        .is_direct = keys.data[1] & 2,
-        .rkeys = entry[1] ? entry + 2 : NULL,
-    };
 }
 
 const char *region_explain(struct transport *transport, const struct memory *memory)

@@ -72,6 +72,14 @@ pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, si
 
 /* region.c */
 
+#define MAX_KEYS 8192 /* of one region, on all NICs */
+#define UNSPLIT 63    /* the shift of a region in one chunk */
+
+static inline size_t count_chunks(uint64_t length, unsigned shift)
+{
+    return length ? ((length - 1) >> shift) + 1 : 1;
+}
+
 /* A region is registered in chunks of 2 to the power `shift` bytes. */
 struct attachment {
     unsigned shift;
@@ -80,15 +88,6 @@ struct attachment {
     bool is_direct; /* on some NIC */
     char *route;
     struct ibv_mr *mrs[]; /* for each adapter, its chunks: all, or if it was refused, none */
-};
-
-/* What a peer's region is to one of that peer's NICs. */
-struct remote_keys {
-    enum distance distance;
-    unsigned shift;
-    bool needs_flush;
-    bool is_direct;       /* on some NIC */
-    const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
 };
 
 /* The chunks of local memory on one adapter; NULL if that has none. */
@@ -101,16 +100,27 @@ static inline struct ibv_mr *const *region_mrs(const struct verbs *verbs,
     return mrs && *mrs ? mrs : NULL;
 }
 
-/* Keys that are absent or malformed read as a region that no NIC has registered. */
-struct remote_keys region_read_keys(struct bytes keys, uint64_t length, size_t adapter);
-
 pyxfer_status region_attach(struct transport *transport, struct memory *memory,
                             struct error *error);
 pyxfer_status region_detach(struct transport *transport, struct memory *memory,
                             struct error *error);
-void region_publish(struct transport *transport, const struct memory *memory, struct writer *keys);
 const char *region_explain(struct transport *transport, const struct memory *memory);
 
 /* Says why a registration of `length` bytes on each of `nics` NICs failed with this errno. */
 pyxfer_status region_refusal(struct error *error, const char *nic, int number, uint64_t length,
                              size_t nics);
+
+/* keys.c */
+
+/* What a peer's region is to one of that peer's NICs. */
+struct remote_keys {
+    enum distance distance;
+    unsigned shift;
+    bool needs_flush;
+    bool is_direct;       /* on some NIC */
+    const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
+};
+
+void keys_publish(struct transport *transport, const struct memory *memory, struct writer *keys);
+/* Keys that are absent or malformed read as a region that no NIC has registered. */
+struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter);
