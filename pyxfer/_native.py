@@ -148,7 +148,7 @@ def wait(call: Callable[[float], int], timeout: float | None) -> int:
 def _setting_text(value: object) -> str:
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         return ",".join(map(str, value))
     return str(value)
 

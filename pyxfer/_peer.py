@@ -349,6 +349,8 @@ def _list(
 
 def _row(field: Field) -> tuple[int, ...]:
     """The members of a pyxfer_field."""
+    if not isinstance(field, Field):
+        raise InvalidTypeError("fields must be a list of pyxfer.Field")
     _check_ends(field.local, field.remote)
     length = unsigned(field.length, "a field's length")
     local_stride = length if field.local_stride is None else field.local_stride

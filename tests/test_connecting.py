@@ -143,6 +143,9 @@ def test_an_argument_outranks_the_environment(make_engine, monkeypatch):
         ({"workers": 1.5}, "workers.*whole"),
         ({"name": "a\0b"}, "NUL"),
         ({"name": "n" * 256}, "255"),
+        ({"advertise": 0}, "number alone is no host"),
+        ({"listen": 2130706433}, "number alone is no host"),  # or 127.0.0.1
+        ({"transports": {"tpc"}}, "called 'tpc'"),
     ],
 )
 def test_a_bad_setting_is_explained(settings_given, message):

@@ -120,7 +120,13 @@ def test_a_raw_range(engine, ends):
     peer.write(local, remote).wait()
     assert np.array_equal(theirs, ours[5 : 5 + NBYTES])
     assert (local.name, local.address) == ("raw", ours.ctypes.data + 5)
-    for address, nbytes in [(0, 8), (-8, 8), (4096, 0), (2**64 - 4, 8), (4096.0, 8)]:
+    # Such is the mapping that holds GPU memory which the driver has freed, or does not know.
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    forbidden = pages.ctypes.data + mmap.PAGESIZE
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(forbidden), mmap.PAGESIZE, 0)
+    unreadable = (forbidden, 8), (forbidden - 8, 9)
+    engine.register_address(forbidden - 8, 8).unregister()
+    for address, nbytes in [(0, 8), (-8, 8), (4096, 0), (2**64 - 4, 8), (4096.0, 8), *unreadable]:
         with pytest.raises(pyxfer.InvalidError):
             engine.register_address(address, nbytes)
 
@@ -309,6 +315,9 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
         peer.write_grid([pyxfer.Field(local, remote, 8, local_stride=-8)], [0], [0])
     with pytest.raises(pyxfer.InvalidError, match="remote_indexes has 2"):
         peer.write_grid([pyxfer.Field(local, remote, 8)], [0], [0, 1])
+    for fields in (pyxfer.Field(local, remote, 8), [(local, remote, 8)]):
+        with pytest.raises(pyxfer.InvalidTypeError, match="list of pyxfer"):
+            peer.write_grid(fields, [0], [0])
     with pytest.raises(pyxfer.StaleError):
         peer.write(make_engine().register(bytearray(NBYTES)), remote)
     with pytest.raises(pyxfer.InvalidError):

@@ -36,6 +36,9 @@ static pyxfer_status split(char *text, bool needs_port, struct endpoint *endpoin
         return error_set(error, PYXFER_INVALID, "it needs a port, as in host:port");
     if (!*host || strlen(host) >= MAX_HOST || strpbrk(host, " \t\r\n/[]"))
         return error_set(error, PYXFER_INVALID, "it needs a host name or an IP address");
+    /* getaddrinfo() would read a port as an address, and 0 as every interface. */
+    if (!host[strspn(host, "0123456789")])
+        return error_set(error, PYXFER_INVALID, "a number alone is no host; write host:port");
     text_copy(endpoint->host, MAX_HOST, host);
     endpoint->port = (uint16_t)port;
     return PYXFER_OK;

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/futex.h>
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -20,12 +21,22 @@ void spans_skip(struct spans *spans, size_t bytes)
     }
 }
 
+/* The kernel compares the word, wakes nobody, and gives EFAULT where a load would crash. */
+static bool is_readable(uint64_t address)
+{
+    uint64_t word = address - address % sizeof(uint32_t);
+    return syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, word, 0) >= 0 ||
+           errno != EFAULT;
+}
+
 bool memory_is_mapped(uint64_t address, uint64_t length)
 {
     uint64_t within = address & (uint64_t)(sysconf(_SC_PAGESIZE) - 1);
-    /* With MS_ASYNC this only walks the mappings. */
+    /* With MS_ASYNC this only walks the mappings. But GPU memory that the driver does not own up
+     * to, being freed or another vendor's, lies in a mapping too: one that allows no access. */
     return address && length <= UINT64_MAX - address &&
-           (!msync((void *)(address - within), within + length, MS_ASYNC) || errno != ENOMEM);
+           (!msync((void *)(address - within), within + length, MS_ASYNC) || errno != ENOMEM) &&
+           is_readable(address) && is_readable(address + length - 1);
 }
 
 static int node_of(const char *address)
