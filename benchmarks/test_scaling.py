@@ -1,6 +1,7 @@
-"""How cost grows with pieces, peers and threads, and what a large transfer does to a small one."""
+"""How cost grows with the work, and what a large transfer does to a small one."""
 
 import contextlib
+import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,27 +45,55 @@ def peak_growth(pids, work):
 
 
 @pytest.mark.parametrize("form", ["list", "grid"])
-@pytest.mark.parametrize("pieces", [10_000, 100_000, 1_000_000])
+@pytest.mark.parametrize("pieces", [16_384, 163_840, 1_048_576])
 def test_pieces(benchmark, connect, transport, pieces, form):
-    size = 256
-    ours, local, [(node, peer, remote)] = connect(pieces * size)
-    here, there = (np.random.default_rng(side).permutation(pieces) for side in range(2))
-    offsets = here * size, there * size
+    size, slots = 256, 1 << 21  # batches take turns over one pool, so that caches favour no case
+    ours, local, [(node, peer, remote)] = connect(slots * size)
+    here, there = (np.random.default_rng(side).permutation(slots) for side in range(2))
+    places = np.stack([here, there]) * (size if form == "list" else 1)
+    starts = itertools.cycle(range(0, slots - pieces + 1, pieces))
 
     def write():
+        start = next(starts)
+        batch = places[:, start : start + pieces]
         if form == "list":
-            peer.write(local, remote, *offsets, size).wait()
+            peer.write(local, remote, *batch, size).wait()
         else:
-            peer.write_grid([pyxfer.Field(local, remote, size)], here, there).wait()
+            peer.write_grid([pyxfer.Field(local, remote, size)], *batch).wait()
 
     growth = peak_growth([os.getpid(), node.pid], write)
     benchmark.group = f"scattered pieces of {size} B, {transport}"
     benchmark(write)
-    assert np.array_equal(
-        node.memory("pool").reshape(-1, size)[there], ours.reshape(-1, size)[here]
-    )
+    theirs = node.memory("pool").reshape(-1, size)
+    assert np.array_equal(theirs[there[:pieces]], ours.reshape(-1, size)[here[:pieces]])
     benchmark.extra_info["ns/piece"] = benchmark.stats["median"] / pieces * 1e9
     benchmark.extra_info["initiator MiB"], benchmark.extra_info["target MiB"] = growth
+
+
+@pytest.mark.parametrize("end", ["granted", "cancelled"])
+@pytest.mark.parametrize("requests", [1_000, 16_000])
+def test_requests(benchmark, connect, transport, requests, end):
+    ours, local, [(node, peer, remote)] = connect(requests * 256)
+    rounds = itertools.count(0, requests)
+
+    def expect(here, ids):
+        return all(arrival.wait() for arrival in [here.engine.expect(n) for n in reversed(ids)])
+
+    def start_all_and_end_them():
+        ids, more = range(first := next(rounds), first + requests), end == "cancelled"
+        started = [
+            peer.write(local, remote, at, at, 256, request=n, more=more)
+            for n, at in zip(ids, itertools.count(0, 256))
+        ]
+        if end == "granted":
+            assert node.call(expect, ids) and all(transfer.wait() for transfer in started)
+        else:
+            assert all(transfer.cancel() for transfer in started)
+
+    benchmark.group = f"requests that wait for their grants, {transport}"
+    benchmark(start_all_and_end_them)
+    assert np.array_equal(node.memory("pool"), ours) == (end == "granted")
+    benchmark.extra_info["us/request"] = benchmark.stats["median"] / requests * 1e6
 
 
 @pytest.mark.parametrize("peers", [1, 8, 32])
@@ -92,7 +121,7 @@ def test_threads(benchmark, connect, transport, threads, pages):
     batches = np.random.default_rng(0).permutation(transfers * pages) * page
 
     def work(share):
-        for offsets in share:
+        for offsets in share if pages > 1 else share.ravel().tolist():
             peer.write(local, remote, offsets, offsets, page).wait()
 
     benchmark.group = f"{transfers} blocking writes of {pages} x 4 KiB among threads, {transport}"

@@ -1,6 +1,8 @@
 """Deadlines, cancelling, and the three fences: revoke, unregister and disconnect."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -380,3 +382,46 @@ def test_a_retry_is_not_spoilt_by_the_write_that_was_given_up(make_engine, make_
         retry.wait()
         peer.ping().wait()
         assert np.array_equal(node.memory("pool"), ours)
+
+
+def test_either_of_two_threads_that_unregister_may_reuse_the_memory(engine, pool, make_sender):
+    pages, region = pool
+    sender, line = make_sender(), threading.Barrier(2)
+
+    def unregister_and_refill(half):
+        line.wait(PATIENCE)
+        region.unregister()
+        half[:] = NEW
+
+    for _ in range(10):
+        pages[:] = 0
+        start_flood(sender)
+        eventually(pages.any)
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(unregister_and_refill, pages.reshape(2, -1)))
+        with pytest.raises(pyxfer.RevokedError):
+            finish(sender)
+        assert (pages == NEW).all()
+        region = engine.register(pages, "pool")
+        sender.call(lambda here: setattr(here, "remote", here.peer.region("pool")))
+
+
+def test_a_connection_that_ends_while_a_batch_is_checked(engine, pool, node, peer):
+    """The batch then holds regions of a session that is gone, and must not pass on the next."""
+    pages, local = pool
+    node.register("theirs", POOL)
+    remote, offsets = peer.region("theirs"), np.arange(POOL // 16) * 16
+    lengths = np.where(np.arange(len(offsets)) % 2, 16, 0)  # unequal, so that checking is slow
+    for turn in range(1, 13):
+        pages[:] = turn
+        peer.ping().wait()
+        cut = threading.Timer(turn / 1000, peer.disconnect)
+        cut.start()
+        try:
+            peer.write(local, remote, offsets, offsets, lengths, timeout=PATIENCE).wait()
+        except (pyxfer.CancelledError, pyxfer.PeerLostError):
+            pass
+        else:
+            assert (node.memory("theirs").reshape(-1, 32)[:, 16:] == turn).all()
+        cut.join()
+    assert peer.write(local, remote).wait() and (node.memory("theirs") == turn).all()

@@ -141,11 +141,7 @@ pyxfer_status pyxfer_engine_report(pyxfer_engine *engine, char **json)
 {
     CALL_REQUIRE(engine, json);
     struct json report = {0};
-    engine_lock(engine);
-    pyxfer_status status = engine_check_open(engine, call_error());
-    if (!status)
-        report_engine(engine, &report);
-    engine_unlock(engine);
+    pyxfer_status status = report_engine(engine, &report, call_error());
     return status ? status : hand_over(&report, json);
 }
 

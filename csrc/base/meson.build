@@ -3,6 +3,7 @@ c_sources += files(
   'beacon.c',
   'codec.c',
   'error.c',
+  'heap.c',
   'histogram.c',
   'interfaces.c',
   'json.c',

@@ -1,6 +1,5 @@
 #include "core/arrival.h"
 
-#include "core/timer.h"
 #include "core/withdrawal.h"
 
 #include <inttypes.h>
@@ -23,7 +22,8 @@ struct claim {
     uint64_t id, request; /* the id is the sender's transfer's */
     struct session *session;
     struct arrival *arrival; /* NULL while it is parked, until the request is expected */
-    struct list session_node, node;
+    struct member parked;
+    struct list session_node, node; /* the second is on its arrival's list */
     bool more;
     bool promises_more; /* the sender's newest claim, and not its last: losing it is a failure */
     bool committed;
@@ -34,6 +34,7 @@ static void claim_free(struct claim *claim)
 {
     map_remove(&claim->session->claims_by_id, &claim->id);
     claim->session->claim_count--;
+    group_leave(&claim->session->engine->parked_claims, &claim->parked);
     list_remove(&claim->session_node);
     list_remove(&claim->node);
     free(claim);
@@ -80,15 +81,21 @@ void arrivals_settle(struct pyxfer_engine *engine)
 
 static void bind_claim(struct claim *claim, struct arrival *arrival)
 {
-    LIST_EACH (earlier, &arrival->claims, struct claim, node)
+    /* It takes over the promise of the sender's claim before it. */
+    for (struct list *node = arrival->claims.previous; node != &arrival->claims;
+         node = node->previous) {
+        struct claim *earlier = CONTAINER_OF(node, struct claim, node);
         if (earlier->session == claim->session) {
             earlier->promises_more = false;
             if (earlier->committed)
                 claim_free(earlier);
+            break;
         }
+    }
+    group_leave(&claim->session->engine->parked_claims, &claim->parked);
     claim->arrival = arrival;
     claim->promises_more = claim->more;
-    list_move(&arrival->claims, &claim->node);
+    list_append(&arrival->claims, &claim->node);
     arrival->open_claims++;
     struct writer *out = session_begin(claim->session, MESSAGE_GRANTED);
     put_u64(out, claim->id);
@@ -112,10 +119,9 @@ static pyxfer_status grant(struct arrival *arrival, struct error *error)
     }
     arrival->handle.references++;
     list_append(&engine->arrivals, &arrival->node);
-    timer_set(engine, arrival->handle.deadline);
-    LIST_EACH (claim, &engine->parked_claims, struct claim, node)
-        if (claim->request == arrival->request)
-            bind_claim(claim, arrival);
+    handle_set_alarm(&arrival->handle, arrival->handle.deadline);
+    for (struct member *parked; (parked = group_first(&engine->parked_claims, arrival->request));)
+        bind_claim(CONTAINER_OF(parked, struct claim, parked), arrival);
     return PYXFER_OK;
 }
 
@@ -157,17 +163,14 @@ struct pyxfer_transfer *arrival_hold(struct pyxfer_engine *engine, uint64_t gran
     return &arrival->handle;
 }
 
-void arrivals_check_deadlines(struct pyxfer_engine *engine, int64_t now)
+void arrival_alarm(struct pyxfer_transfer *handle)
 {
-    LIST_EACH (arrival, &engine->arrivals, struct arrival, node)
-        if (timer_is_due(engine, arrival->handle.deadline, now)) {
-            struct error why;
-            error_set(&why, PYXFER_TIMED_OUT,
-                      "timed out waiting for request %" PRIu64 ": %u of %u senders are done",
-                      arrival->request, arrival->senders_done, arrival->senders);
-            end(arrival, &why);
-        }
-    arrivals_settle(engine);
+    struct arrival *arrival = CONTAINER_OF(handle, struct arrival, handle);
+    struct error why;
+    error_set(&why, PYXFER_TIMED_OUT,
+              "timed out waiting for request %" PRIu64 ": %u of %u senders are done",
+              arrival->request, arrival->senders_done, arrival->senders);
+    end(arrival, &why);
 }
 
 void arrivals_end_all(struct pyxfer_engine *engine, const struct error *why)
@@ -197,11 +200,15 @@ pyxfer_status claim_open(struct session *session, uint64_t id, uint64_t request,
     struct pyxfer_engine *engine = session->engine;
     session->claim_count++;
     list_append(&session->claims, &claim->session_node);
-    list_append(&engine->parked_claims, &claim->node);
+    list_init(&claim->node);
     struct arrival *arrival =
         MAP_FIND(&engine->arrivals_by_request, request, struct arrival, request);
-    if (arrival)
+    if (arrival) {
         bind_claim(claim, arrival);
+    } else if (!group_join(&engine->parked_claims, &claim->parked, request)) {
+        claim_free(claim);
+        return error_no_memory(error);
+    }
     return PYXFER_OK;
 }
 

@@ -10,11 +10,12 @@ pyxfer_status arrival_expect(struct pyxfer_engine *engine, uint64_t request, uin
 
 /* It becomes final as soon as it is fenced. */
 void arrival_revoke(struct pyxfer_transfer *handle);
+/* Its deadline has come. Our caller settles. */
+void arrival_alarm(struct pyxfer_transfer *handle);
 /* The live arrival with this grant, held; or NULL. */
 struct pyxfer_transfer *arrival_hold(struct pyxfer_engine *engine, uint64_t grant);
 
 void arrivals_settle(struct pyxfer_engine *engine);
-void arrivals_check_deadlines(struct pyxfer_engine *engine, int64_t now);
 void arrivals_end_all(struct pyxfer_engine *engine, const struct error *why);
 
 /* What a sender's messages do. A failure of claim_open() ends the session. */

@@ -48,32 +48,33 @@ static void remember(struct pyxfer_peer *peer, uint64_t request)
     }
 }
 
-void chain_break(struct transfer *transfer)
-{
-    if (!(transfer->flags & PYXFER_MORE))
-        return;
-    struct pyxfer_peer *peer = transfer->peer;
-    for (struct list *node = transfer->node.next; node != &peer->transfers; node = node->next) {
-        struct transfer *later = CONTAINER_OF(node, struct transfer, node);
-        if (later->flags & PYXFER_HAS_REQUEST && later->request == transfer->request) {
-            doom(later);
-            return;
-        }
-    }
-    remember(peer, transfer->request);
-}
-
-void chain_check(struct transfer *transfer)
+bool chain_join(struct transfer *transfer)
 {
     if (!(transfer->flags & PYXFER_HAS_REQUEST))
-        return;
+        return true;
     struct pyxfer_peer *peer = transfer->peer;
+    if (!group_join(&peer->chains, &transfer->chain, transfer->request))
+        return false;
     chains_forget(peer, transfer->handle.submitted);
     struct broken_chain *chain = find(peer, transfer->request);
     if (chain || transfer->handle.submitted < peer->all_broken_until)
         doom(transfer);
     if (chain)
         forget(peer, chain);
+    return true;
+}
+
+void chain_leave(struct transfer *transfer)
+{
+    struct pyxfer_peer *peer = transfer->peer;
+    if (transfer->handle.error.status && transfer->flags & PYXFER_MORE) {
+        struct member *next = group_next(&peer->chains, &transfer->chain);
+        if (next)
+            doom(CONTAINER_OF(next, struct transfer, chain));
+        else
+            remember(peer, transfer->request);
+    }
+    group_leave(&peer->chains, &transfer->chain);
 }
 
 void chains_forget(struct pyxfer_peer *peer, int64_t now)

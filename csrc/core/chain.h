@@ -7,9 +7,9 @@
 
 #include "core/transfer.h"
 
-/* For a transfer that has failed: dooms the next of its chain, now or when that is submitted. */
-void chain_break(struct transfer *transfer);
-/* For a transfer that has just been submitted. */
-void chain_check(struct transfer *transfer);
+/* For a new transfer: dooms it if its chain is broken. Returns false if there is no memory. */
+bool chain_join(struct transfer *transfer);
+/* For one that is ending. If it failed, this dooms the next, now or when that is submitted. */
+void chain_leave(struct transfer *transfer);
 /* Forgets the broken chains that nothing has followed by then. */
 void chains_forget(struct pyxfer_peer *peer, int64_t now);

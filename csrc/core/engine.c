@@ -114,10 +114,9 @@ pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **op
         .tick_due = NEVER,
     };
     log_init(&engine->log, LOG_WARNING, false);
-    struct list *lists[] = {&engine->peers,        &engine->sessions,      &engine->nics,
-                            &engine->strangers,    &engine->draining,      &engine->arrivals,
-                            &engine->fencing,      &engine->parked_claims, &engine->completions,
-                            &engine->notifications};
+    struct list *lists[] = {&engine->peers,     &engine->sessions,    &engine->nics,
+                            &engine->strangers, &engine->draining,    &engine->arrivals,
+                            &engine->fencing,   &engine->completions, &engine->notifications};
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);
     if (start(engine, settings, error)) {

@@ -7,6 +7,7 @@
 
 #include "base/address.h"
 #include "base/beacon.h"
+#include "base/heap.h"
 #include "base/histogram.h"
 #include "base/list.h"
 #include "control/secret.h"
@@ -82,8 +83,9 @@ struct pyxfer_engine {
     size_t stranger_count;
     struct list draining; /* ended transfers whose memory is still in use */
 
-    struct list arrivals, fencing, parked_claims; /* `fencing` holds arrivals that are ending */
+    struct list arrivals, fencing; /* the second holds those that are ending */
     struct map arrivals_by_request, arrivals_by_grant;
+    struct map parked_claims; /* grouped by request */
 
     struct list completions, notifications;
     struct beacon completion_beacon, notification_beacon;
@@ -91,6 +93,7 @@ struct pyxfer_engine {
 
     int timer_fd;
     int64_t timer_due, tick_due;
+    struct heap alarms; /* of transfers and arrivals */
 
     pyxfer_counters counters;
     char last_fallback[512];

@@ -1,6 +1,7 @@
 #include "core/handle.h"
 
 #include "base/futex.h"
+#include "core/timer.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -20,6 +21,12 @@ void handle_release(struct pyxfer_transfer *handle)
 {
     if (!--handle->references)
         free(handle);
+}
+
+void handle_set_alarm(struct pyxfer_transfer *handle, int64_t due)
+{
+    heap_put(&handle->engine->alarms, &handle->alarm, due);
+    timer_set(handle->engine, due);
 }
 
 bool handle_decide(struct pyxfer_transfer *handle, const struct error *why)
@@ -47,6 +54,7 @@ static void queue_completion(struct pyxfer_transfer *handle)
 
 void handle_finish(struct pyxfer_transfer *handle)
 {
+    heap_remove(&handle->engine->alarms, &handle->alarm);
     handle->finished = clock_now();
     handle->status = handle->error.status;
     if (handle->has_sleeper)

@@ -12,6 +12,7 @@ struct pyxfer_transfer {
     bool is_arrival, is_watched;
     struct gate gate; /* closed once it is ending, which is when `error` is decided */
     int64_t submitted, deadline, finished;
+    struct heap_node alarm;
     struct list completion_node;
     uint64_t tag;
     struct error error;
@@ -25,6 +26,9 @@ static inline bool handle_is_ending(const struct pyxfer_transfer *handle)
 {
     return gate_is_closed(&handle->gate);
 }
+
+/* Has the timer call transfer_alarm() or arrival_alarm() then, unless the handle is final. */
+void handle_set_alarm(struct pyxfer_transfer *handle, int64_t due);
 
 /* Decides the outcome, which NULL makes a success. Returns false if it was decided before. */
 bool handle_decide(struct pyxfer_transfer *handle, const struct error *why);

@@ -60,7 +60,3 @@ struct region *table_find_name(const struct region_table *table, const char *nam
 struct region *table_hold(void *table, uint64_t key, uint64_t address);
 /* The lowest that starts at or above `address`. */
 struct region *table_next(const struct region_table *table, uint64_t address);
-
-#define TABLE_EACH(item, table)                                                                    \
-    for (struct region *item = table_next(table, 0); item;                                         \
-         item = table_next(table, item->address + item->length))

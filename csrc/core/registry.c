@@ -33,7 +33,9 @@ static void announce(struct session *session, const struct region *region)
 
 void registry_announce_all(struct session *session)
 {
-    TABLE_EACH (region, &session->engine->regions)
+    const struct region_table *table = &session->engine->regions;
+    for (struct region *region = table_next(table, 0); region;
+         region = table_next(table, region->address + region->length))
         announce(session, region);
 }
 

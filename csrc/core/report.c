@@ -82,6 +82,26 @@ static void report_region(const struct pyxfer_engine *engine, const struct regio
     json_end_object(json);
 }
 
+/* There may be a million, so the lock is held only to find each. Its gate keeps it attached. */
+static void report_regions(struct pyxfer_engine *engine, struct json *json)
+{
+    json_begin_array(json, "regions");
+    for (uint64_t from = 0;;) {
+        engine_lock(engine);
+        struct region *region = region_hold(table_next(&engine->regions, from));
+        if (region)
+            gate_enter(&region->gate);
+        engine_unlock(engine);
+        if (!region)
+            break;
+        report_region(engine, region, json);
+        from = region->address + region->length;
+        engine_leave_gate(engine, &region->gate);
+        region_release(region);
+    }
+    json_end_array(json);
+}
+
 /* `rail` is NULL unless one is up. `link` is NULL at the target. */
 static void report_rail(const struct session *session, const struct link *link,
                         const struct rail *rail, struct json *json)
@@ -93,7 +113,7 @@ static void report_rail(const struct session *session, const struct link *link,
                                          [LINK_FAILED] = "failed"};
     const struct path *path = link ? link_path(session, link) : NULL;
     enum link_state state = rail ? LINK_UP : link->state;
-    if (state == LINK_PROBING && link->failures > link->has_worked)
+    if (state == LINK_PROBING && !link_is_on_first_try(link))
         state = LINK_FAILED; /* until a probe shows otherwise */
     json_begin_object(json, NULL);
     json_text(json, "transport", slot_name(link ? link->slot : rail->slot));
@@ -167,9 +187,8 @@ static void report_peer(const struct identity *identity, const struct pyxfer_pee
     json_end_object(json);
 }
 
-void report_engine(const struct pyxfer_engine *engine, struct json *json)
+static void report_state(const struct pyxfer_engine *engine, struct json *json)
 {
-    json_begin_object(json, NULL);
     json_text(json, "name", engine->name);
     json_text(json, "address", engine->address);
     json_uint(json, "generation", engine->generation);
@@ -181,11 +200,6 @@ void report_engine(const struct pyxfer_engine *engine, struct json *json)
     json_begin_array(json, "transports");
     for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++)
         report_transport(engine, slot, json);
-    json_end_array(json);
-
-    json_begin_array(json, "regions");
-    TABLE_EACH (region, &engine->regions)
-        report_region(engine, region, json);
     json_end_array(json);
 
     json_begin_array(json, "nics");
@@ -206,7 +220,20 @@ void report_engine(const struct pyxfer_engine *engine, struct json *json)
         if (!session->outgoing && session->state == SESSION_OPEN)
             report_peer(&session->identity, NULL, session, json);
     json_end_array(json);
+}
+
+pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, struct error *error)
+{
+    if (engine_begin_slow_call(engine, error))
+        return error->status;
+    json_begin_object(json, NULL);
+    engine_lock(engine);
+    report_state(engine, json);
+    engine_unlock(engine);
+    report_regions(engine, json);
     json_end_object(json);
+    engine_end_slow_call(engine);
+    return PYXFER_OK;
 }
 
 void report_host(const struct settings *settings, struct json *json)

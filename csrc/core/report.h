@@ -3,6 +3,7 @@
 
 #include "core/engine.h"
 
-void report_engine(const struct pyxfer_engine *engine, struct json *json);
+/* Unlocked. */
+pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, struct error *error);
 /* Needs no engine. */
 void report_host(const struct settings *settings, struct json *json);

@@ -37,7 +37,7 @@ static void stream(struct rail *rail, struct slice *slice)
     struct writer *out = &rail->out;
     size_t start = frame_begin(out, transfer->writes ? FRAME_WRITE : FRAME_READ,
                                is_streaming(transfer) ? FRAME_STREAMING : 0);
-    descriptors_write_head(out, transfer->grant, slice->expires, slice->extent.bytes,
+    descriptors_write_head(out, transfer->grant.key, slice->expires, slice->extent.bytes,
                            pieces->group_count);
     const struct iovec *first = pieces->local.next;
     for (size_t i = 0; i < pieces->group_count; i++) {

@@ -36,8 +36,8 @@ static unsigned lowest_tier(const struct session *session, const struct route *r
 static bool is_promising(struct session *session, const struct link *link, int64_t patience,
                          int64_t now)
 {
-    bool first_try = link->failures <= link->has_worked;
-    if (!(link->state == LINK_FENCING || (link->state == LINK_PROBING && first_try)))
+    if (!(link->state == LINK_FENCING ||
+          (link->state == LINK_PROBING && link_is_on_first_try(link))))
         return false;
     /* While the peer is silent, nothing would do better. */
     int64_t due = link->since + patience;

@@ -30,6 +30,12 @@ struct link {
     struct traffic traffic;
 };
 
+/* Whether it has failed no probe since it last worked, or ever. */
+static inline bool link_is_on_first_try(const struct link *link)
+{
+    return link->failures <= link->has_worked;
+}
+
 struct route {
     struct list node;
     struct place local, remote;

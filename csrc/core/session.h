@@ -33,6 +33,8 @@ struct pyxfer_peer {
     unsigned slot;    /* of the transport that was last chosen, or CONTROL_SLOT */
     char reason[512]; /* for that choice */
     struct tally tally;
+    struct map chains;         /* transfers, grouped by request */
+    struct map grant_holders;  /* and by grant */
     struct list broken_chains; /* the oldest first */
     struct map broken_by_request;
     int64_t all_broken_until; /* when there was no memory to say which */

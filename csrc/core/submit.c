@@ -1,6 +1,5 @@
 /* What happens on the caller's thread: checking a batch, handing it in, and waiting. */
 #include "core/chain.h"
-#include "core/timer.h"
 #include "core/transfer.h"
 #include "core/worker.h"
 
@@ -116,12 +115,13 @@ static pyxfer_status admit(struct transfer *transfer, struct error *error)
     if (gone)
         return error_set(error, PYXFER_STALE, "the local %s was unregistered",
                          region_label(gone).text);
+    if (!chain_join(transfer))
+        return error_no_memory(error);
     transfer->id = ++engine->last_serial;
     transfer->handle.references++;
     list_append(&peer->transfers, &transfer->node);
     peer->unfinished++;
-    timer_set(engine, transfer->handle.deadline);
-    chain_check(transfer);
+    handle_set_alarm(&transfer->handle, transfer->handle.deadline);
     peer_connect(peer);
     transfer_advance(transfer);
     return PYXFER_OK;

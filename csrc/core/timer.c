@@ -144,6 +144,20 @@ static void attend_session(struct session *session, int64_t now)
     session_reap(session);
 }
 
+static void sound_alarms(struct pyxfer_engine *engine, int64_t now)
+{
+    while (engine->alarms.least && timer_is_due(engine, engine->alarms.least->key, now)) {
+        struct pyxfer_transfer *handle =
+            CONTAINER_OF(engine->alarms.least, struct pyxfer_transfer, alarm);
+        heap_remove(&engine->alarms, &handle->alarm);
+        if (handle->is_arrival)
+            arrival_alarm(handle);
+        else
+            transfer_alarm(transfer_of(handle));
+    }
+    arrivals_settle(engine);
+}
+
 void timer_run(struct pyxfer_engine *engine)
 {
     int64_t now = clock_now();
@@ -157,6 +171,5 @@ void timer_run(struct pyxfer_engine *engine)
         timer_keep_ticking(engine);
     LIST_EACH (session, &engine->sessions, struct session, node)
         attend_session(session, now);
-    transfers_check_deadlines(engine, now);
-    arrivals_check_deadlines(engine, now);
+    sound_alarms(engine, now);
 }

@@ -2,7 +2,6 @@
 
 #include "core/chain.h"
 #include "core/schedule.h"
-#include "core/timer.h"
 
 #include <inttypes.h>
 
@@ -124,10 +123,11 @@ void transfer_answer(struct session *session, enum message_kind kind, struct rea
     in->failed |= !*awaits;
     if (in->failed)
         return;
-    if (grant)
-        transfer->grant = grant;
     *awaits = false;
-    transfer_advance(transfer);
+    if (grant && !group_join(&transfer->peer->grant_holders, &transfer->grant, grant))
+        transfer_end(transfer, &(struct error){PYXFER_NO_MEMORY, "out of memory"});
+    else
+        transfer_advance(transfer);
 }
 
 static void count(const struct transfer *transfer)
@@ -172,8 +172,8 @@ void transfer_end(struct transfer *transfer, const struct error *why)
         put_outcome(out, why);
         session_send(session);
     }
-    if (why)
-        chain_break(transfer);
+    group_leave(&transfer->peer->grant_holders, &transfer->grant);
+    chain_leave(transfer);
     if (why && transfer->is_scheduled)
         schedule_remove(transfer);
     if (!session || gate_is_drained(&handle->gate)) {
@@ -182,8 +182,7 @@ void transfer_end(struct transfer *transfer, const struct error *why)
     }
     list_move(&handle->engine->draining, &transfer->node);
     session->draining++;
-    handle->deadline = MIN(handle->deadline, clock_now() + DRAIN_TIME);
-    timer_set(handle->engine, handle->deadline);
+    handle_set_alarm(handle, MIN(handle->alarm.key, clock_now() + DRAIN_TIME));
 }
 
 void transfer_doom(struct transfer *transfer, const struct error *why)
@@ -191,7 +190,7 @@ void transfer_doom(struct transfer *transfer, const struct error *why)
     list_remove(&transfer->queue_node);
     transfer->handle.error = *why;
     transfer->handle.deadline = clock_now();
-    timer_set(transfer->handle.engine, transfer->handle.deadline);
+    handle_set_alarm(&transfer->handle, transfer->handle.deadline);
 }
 
 void transfers_confirm(struct session *session)
@@ -232,9 +231,8 @@ void peer_end_withdrawn(struct pyxfer_peer *peer, enum side side)
 
 void peer_end_granted(struct pyxfer_peer *peer, uint64_t grant, const struct error *why)
 {
-    LIST_EACH (transfer, &peer->transfers, struct transfer, node)
-        if (transfer->grant && transfer->grant == grant)
-            transfer_end(transfer, why);
+    for (struct member *holder; (holder = group_first(&peer->grant_holders, grant));)
+        transfer_end(CONTAINER_OF(holder, struct transfer, grant), why);
 }
 
 static void time_out(struct transfer *transfer)
@@ -257,13 +255,13 @@ static void time_out(struct transfer *transfer)
     transfer_end(transfer, &why);
 }
 
-void transfers_check_deadlines(struct pyxfer_engine *engine, int64_t now)
+void transfer_alarm(struct transfer *transfer)
 {
-    LIST_EACH (peer, &engine->peers, struct pyxfer_peer, node)
-        LIST_EACH (transfer, &peer->transfers, struct transfer, node)
-            if (timer_is_due(engine, transfer->handle.deadline, now))
-                time_out(transfer);
-    LIST_EACH (transfer, &engine->draining, struct transfer, node)
-        if (timer_is_due(engine, transfer->handle.deadline, now))
-            schedule_reset_posted(transfer);
+    if (!handle_is_ending(&transfer->handle)) {
+        time_out(transfer);
+        return;
+    }
+    /* Again later, as a slice may be on its way to the NIC even now. */
+    handle_set_alarm(&transfer->handle, clock_now() + DRAIN_TIME);
+    schedule_reset_posted(transfer);
 }

@@ -14,7 +14,9 @@ struct transfer {
     struct batch batch;
     bool writes;
     uint32_t flags;
-    uint64_t request, grant;
+    uint64_t request;
+    struct member chain; /* with the peer's others for the request, until it is ending */
+    struct member grant; /* its key is 0 for none */
 
     bool is_checked, has_synced, is_claimed, is_scheduled, is_known;
     bool awaits_sync, awaits_grant, awaits_device, awaits_commit;
@@ -57,6 +59,9 @@ void transfer_end(struct transfer *transfer, const struct error *why);
 /* Has the timer end it, for callers who are walking a list of transfers. */
 void transfer_doom(struct transfer *transfer, const struct error *why);
 
+/* Its deadline has come, or it was doomed, or it has been draining for too long. */
+void transfer_alarm(struct transfer *transfer);
+
 /* Acts on the target's answer to a SYNC, a CLAIM or a COMMIT. */
 void transfer_answer(struct session *session, enum message_kind kind, struct reader *in);
 
@@ -67,6 +72,5 @@ void peer_end_withdrawn(struct pyxfer_peer *peer, enum side side);
 void peer_end_granted(struct pyxfer_peer *peer, uint64_t grant, const struct error *why);
 
 void transfers_settle(struct pyxfer_engine *engine);
-void transfers_check_deadlines(struct pyxfer_engine *engine, int64_t now);
 /* Tells the target that we have let go of all that it has withdrawn, if we have. */
 void transfers_confirm(struct session *session);

@@ -167,8 +167,8 @@ struct transport_ops {
 
     /* Optional, all four or none, for transports with state for each region. attach() may be slow,
      * and leaves its state in memory->attachments. When detach() returns, peers cannot write the
-     * memory; it may give STILL_MAPPED. publish() and explain() are quick: the first writes the
-     * keys for peers, the second gives the route, its reason and a remedy, or NULL. */
+     * memory; it may give STILL_MAPPED. publish() is quick, and writes the
+     * keys for peers. explain() gives the route, its reason and a remedy, or NULL. */
     pyxfer_status (*attach)(struct transport *transport, struct memory *memory,
                             struct error *error);
     pyxfer_status (*detach)(struct transport *transport, struct memory *memory,
