@@ -20,6 +20,7 @@ static struct transport *transport;
 static struct pipe_home home;
 static struct error failure;
 static struct pipe *sender, *receiver;
+static struct refusal refusal; /* as the sender remembers it */
 static void *driver;
 
 #define DRIVER_CALL(name) ((long (*)())dlsym(driver, #name))
@@ -64,7 +65,6 @@ static ssize_t move(struct pipe *pipe, const struct memory *memory, struct iovec
 
 static void open_pipes(void)
 {
-    static struct refusal refusal;
     char name[RING_ADDRESS_SIZE], byte = 0;
     int listener = -1;
     MUST(!ring_listen(name, &listener, &failure));
@@ -77,8 +77,8 @@ static void open_pipes(void)
 
 static void close_pipes(void)
 {
-    sender->ops->close(sender);
     receiver->ops->close(receiver);
+    sender->ops->close(sender);
     lender_reap(&home.lender);
 }
 

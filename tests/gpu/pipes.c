@@ -1,5 +1,6 @@
 /* Sends a CUDA IPC pipe what no engine would, and prints what the receiving end made of it.
- * The arguments are the name of a case, or recorded samples in hexadecimal. */
+ * The arguments are the name of a case, or recorded samples in hexadecimal. With none, it prints
+ * what a sender remembers of a refusal that it has not read when it closes. */
 #include "pipe_pair.h"
 
 static void try_case(const char *name, struct memory *from, struct memory *to)
@@ -72,9 +73,13 @@ int main(int count, char **arguments)
     open_transport();
     open_pipes();
     struct memory from = make_region("default"), to = make_region("default");
-    if (count == 2)
+    if (count == 1)
+        error_set(&receiver->error, PYXFER_DEVICE, "refused");
+    else if (count == 2)
         try_case(arguments[1], &from, &to);
     else
         replay(arguments + 1, &from, &to);
     close_pipes();
+    if (count == 1)
+        puts(refusal.error.message);
 }

@@ -143,7 +143,7 @@ def test_closing_ends_a_wait_and_frees_all_that_the_engine_made(make_pair):
         """Freeing waits for the GPU, but the transfer ends before that."""
         closing = threading.Thread(target=here.engine.close)
         closing.start()
-        with pytest.raises((pyxfer.RevokedError, pyxfer.ClosedError)):
+        with pytest.raises(pyxfer.ClosedError):
             here.transfer.wait()
         here.release()
         closing.join()

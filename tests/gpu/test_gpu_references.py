@@ -44,6 +44,10 @@ def test_only_what_was_lent_is_read(program, case, copies, outcome):
     assert printed.startswith(f"{copies} copies") and outcome in printed
 
 
+def test_a_refusal_is_remembered_even_if_the_pipe_closes_before_it_is_read(program):
+    assert run(program) == "the peer says: refused\n"
+
+
 def test_version_1_of_the_format_is_understood(program):
     def words(*numbers):
         return struct.pack(f"<{len(numbers)}Q", *numbers)

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
+#define TURNS_TO_EMPTY_SOCKET 4 /* of NOTES_AT_A_TIME each */
+
 pyxfer_status ipc_open_ledger(struct ipc_pipe *self, int socket, struct error *error)
 {
     struct ucred peer;
@@ -56,14 +58,25 @@ static int ipc_wake(struct pipe *pipe, bool signalled)
     return ipc_catch_up(self);
 }
 
+/* The core may hear of a refusal on another rail, and close this one with the note unread. */
+static void remember_refusal(struct ipc_pipe *self)
+{
+    struct error why = self->pipe.error;
+    pyxfer_status status = why.status == PYXFER_DEVICE ? PYXFER_DEVICE : PYXFER_PENDING;
+    for (unsigned turn = 0; turn < TURNS_TO_EMPTY_SOCKET && status == PYXFER_PENDING; turn++)
+        status = ledger_exchange(&self->ledger, &why);
+    if (status != PYXFER_DEVICE)
+        return;
+    pthread_mutex_lock(&self->home->lender.lock);
+    *self->refusal = (struct refusal){clock_now(), why};
+    pthread_mutex_unlock(&self->home->lender.lock);
+}
+
 static void ipc_close(struct pipe *pipe)
 {
     struct ipc_pipe *self = ipc_of(pipe);
-    if (self->refusal && pipe->error.status == PYXFER_DEVICE) {
-        pthread_mutex_lock(&self->home->lender.lock);
-        *self->refusal = (struct refusal){clock_now(), pipe->error};
-        pthread_mutex_unlock(&self->home->lender.lock);
-    }
+    if (self->refusal)
+        remember_refusal(self);
     /* In this order, so that the peer learns the reason before it sees the ring close. */
     if (self->ledger.account)
         ledger_close(&self->ledger, &pipe->error);
