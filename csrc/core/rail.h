@@ -97,7 +97,7 @@ struct rail {
     uint32_t epoll_events;
     bool asleep, blocked, unflushed, refusing;
     bool worked; /* more than a heartbeat has crossed, so more may follow */
-    int64_t last_work;
+    int64_t warm_until;
     struct handshake handshake;
     enum frame_type expected; /* next in the handshake; 0 before it starts */
     enum reading reading;

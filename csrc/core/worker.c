@@ -13,6 +13,7 @@
 
 /* However busy it is, a worker looks at its sleeping rails this often. */
 #define LOOK_INTERVAL (80 * MICROSECOND)
+#define MOST_SPINS 10
 
 static const enum source timer_source = SOURCE_TIMER;
 
@@ -144,13 +145,17 @@ static bool park(struct rail *rail)
     return parks;
 }
 
-/* Whether more is likely to come before a sleeping thread could be woken for it. */
-static bool is_warm(struct rail *rail, int64_t now)
+/* Whether more is likely to come before a sleeping thread could be woken for it. Working earns a
+ * quarter of its time in further polling, as one end of a large transfer often stalls briefly. */
+static bool is_warm(struct rail *rail, int64_t step_began, int64_t now)
 {
-    if (rail->worked)
-        rail->last_work = now;
+    if (rail->worked) {
+        int64_t spin = rail->engine->settings.spin;
+        int64_t earned = MAX(rail->warm_until - step_began, spin) + (now - step_began) / 4;
+        rail->warm_until = now + (earned / MOST_SPINS > spin ? MOST_SPINS * spin : earned);
+    }
     rail->worked = false;
-    return now - rail->last_work < rail->engine->settings.spin;
+    return now < rail->warm_until;
 }
 
 void worker_stand_in(struct rail *rail, const struct pyxfer_transfer *handle, int64_t deadline)
@@ -160,10 +165,11 @@ void worker_stand_in(struct rail *rail, const struct pyxfer_transfer *handle, in
     /* After the first step, as the send need not wait for it: keep the worker asleep. */
     bool is_muted = rail->pipe->ops->wake;
     static _Thread_local struct spin spin;
-    for (int64_t now = 0;;) {
+    for (int64_t now = clock_now();;) {
+        int64_t began = now;
         bool progress = rail_step(rail);
         if (handle->status != PYXFER_PENDING || rail->dead || (now = clock_now()) >= deadline ||
-            !is_warm(rail, now))
+            !is_warm(rail, began, now))
             break;
         is_muted = is_muted || watch_rail(rail, 0);
         spin_pause(&spin, progress, now);
@@ -183,12 +189,15 @@ static bool drive(struct worker *worker, int64_t now)
     LIST_EACH (rail, &worker->active, struct rail, work_node) {
         bool progress = rail_step(rail);
         any |= progress;
+        int64_t began = now;
+        now = progress ? clock_now() : now;
+        bool stays = is_warm(rail, began, now) || progress;
         if (rail->dead) {
             list_remove(&rail->work_node);
             rail_tear_down(rail);
         } else if (rail->is_up && !rail->is_placed) {
             place(rail);
-        } else if ((rail->dialled && !rail->slice_count) || (!progress && !is_warm(rail, now))) {
+        } else if ((rail->dialled && !rail->slice_count) || !stays) {
             /* With nothing in flight, at once, so that the next caller finds it free. */
             park(rail);
         }
