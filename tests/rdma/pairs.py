@@ -2,10 +2,12 @@
 
 import collections
 import itertools
+import os
+import time
 
 import numpy as np
 
-from harness import MIB, eventually, pattern
+from harness import MIB, PATIENCE, eventually, pattern
 
 
 class Pair:
@@ -55,6 +57,17 @@ class Pair:
     def close(self):
         self.initiator.close()
         self.target.close()
+
+
+def fork_a_sleeper(here):
+    """For a node: fork a child that stays, and give its id once it runs."""
+    reading, writing = os.pipe()
+    if (pid := os.fork()) == 0:
+        os.write(writing, b"!")
+        time.sleep(PATIENCE)
+        os._exit(0)
+    os.read(reading, 1)
+    return pid
 
 
 def rails(stats, state=None, transport="rdma"):

@@ -10,7 +10,7 @@ from gpu.gpus import GpuNode, check_move
 
 import cuda_double
 import pyxfer
-from harness import KIB, MIB, eventually
+from harness import KIB, MIB, Node, eventually
 from rdma import sysfs_trees
 from rdma.pairs import bytes_by_nic
 
@@ -87,6 +87,22 @@ def test_unless_rdma_is_insisted_on_such_memory_is_staged(make_mesh, make_pair, 
     assert pair.move()["transports"] == pair.move("read")["transports"] == ["rdma"]
     assert route(pair.target).startswith("staged: the locked-memory limit is 64 KiB")
     eventually(lambda: "ulimit -l unlimited" in caplog.text)
+
+
+@pytest.mark.parametrize("call", ["reg_mr", "create_cq", "create_qp"])
+def test_a_rail_that_hits_the_limit_names_it(make_mesh, make_pair, memlock, call):
+    fabric, pair = make_mesh(), make_pair()
+    pair.peer.disconnect()
+    fabric.set("a0", **{f"fail_{call}": errno.ENOMEM})
+    with pytest.raises(pyxfer.NoPathError, match=r"limit is 64 KiB, and each rail needs.*ulimit"):
+        pair.move()
+
+
+def test_root_in_a_rootless_container_has_the_limit_too(make_mesh, memlock):
+    make_mesh()
+    with Node(prefix=["unshare", "-r"], transports="rdma") as node:
+        (rdma,) = (entry for entry in node.stats()["transports"] if entry["name"] == "rdma")
+    assert rdma["memlock"] == 64 * KIB
 
 
 @pytest.fixture

@@ -76,22 +76,32 @@ def test_both_ends_take_the_smaller_mtu_and_the_full_read_depth(make_mesh, make_
 
 def test_settings_reach_the_nic(make_mesh, make_pair):
     fabric = make_mesh()
-    settings = {"mtu": 512, "traffic_class": 106, "service_level": 3, "pkey_index": 2}
+    settings = {"mtu": 512, "traffic_class": 106, "service_level": 3}
     settings |= {"ack_timeout": 18, "relaxed_ordering": False}
     make_pair(first={f"rdma_{name}": value for name, value in settings.items()}, gids="1").move()
     (connected,) = fabric.log("a0", "connect")
     assert connected.items() >= {"mtu": 512, "class": 106, "level": 3, "gid": 1}.items()
-    assert fabric.log("a0", "init") == [{"pkey": 2}]
     assert fabric.log("a0", "ready")[0]["timeout"] == 18
     assert [fabric.log(nic, "register")[0]["relaxed"] for nic in fabric.nics] == [0, 1]
 
 
-@pytest.mark.parametrize(("prefix", "routed"), [("fe80::", 0), ("fec0:0:0:1::", 1)])
-def test_infiniband_is_addressed_by_lid(host, make_fabric, make_pair, prefix, routed):
+def test_the_partition_key_is_for_infiniband_alone(host, make_fabric, make_pair):
+    for name, lid in ("a0", 1), ("a1", None), ("b0", 2), ("b1", None):
+        host.nic(name, lid=lid)
+    fabric = make_fabric(host)
+    make_pair(rdma_pkey_index=2).wait_until_up(2)
+    assert [fabric.log(nic, "init") for nic in ("a0", "a1")] == [[{"pkey": 2}], [{"pkey": 0}]]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "virtual", "routed"), [("fe80::", 0, 0), ("fe80::", 1, 1), ("fec0:0:0:1::", 0, 1)]
+)
+def test_infiniband_is_addressed_by_lid(host, make_fabric, make_pair, prefix, virtual, routed):
     host.nic("a0", lid=7)
     host.nic("b0", lid=8)
     host.nic("b0", lid=9, port=2, gids={0: prefix + "9"})
     fabric = make_fabric(host)
+    fabric.set("b0", needs_grh=virtual)
     pair = make_pair(second={"rdma_port": 2}, gids="3")  # which is for RoCE alone
     pair.move()
     assert fabric.log("a0", "connect")[0].items() >= {"lid": 9, "global": routed}.items()

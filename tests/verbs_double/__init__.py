@@ -6,14 +6,16 @@
 The knobs of a device, all numbers:
 
     limits   mtu, max_msg_sz, max_mr_size, max_qp_wr, max_sge, max_sge_rd, max_inline, read_depth,
-             memlock (bytes that the process may register)
+             memlock (bytes that the process may register), needs_grh (1: as a virtual function)
     GPUs     dmabuf, peermem (1: the route works), gpu_unreachable (it only seems to)
     faults   cut (1: loses all packets), hold (1: delays writes to it, beyond their sender's
              patience), status (of its completions), fail_<call> (an errno), register_ms,
+             stop_ms (how long a queue pair takes to stop),
              switch_mtu (larger packets to it are lost)
     null     1: one-sided requests complete at once, and move nothing
 """
 
+import fcntl
 import functools
 import hashlib
 import os
@@ -93,6 +95,15 @@ class Fabric:
         self.host.set_state(nic, "4: ACTIVE")
         self.set(nic, cut=None)
         self.raise_event(nic, PORT_ACTIVE)
+
+    def is_held(self, nic):
+        """Whether some process has the NIC open, which keeps its queue pairs and regions alive."""
+        with (self._devices / nic / "double/uverbs").open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     def log(self, nic, word):
         """The calls of one kind that the NIC has seen, each as a dict of numbers."""

@@ -2,6 +2,7 @@
 #include "double.h"
 
 #include <arpa/inet.h>
+#include <assert.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -9,7 +10,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/inotify.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -20,6 +23,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 struct context {
     struct ibv_context verbs;
     struct ibv_device device;
+    void *doorbells;
 };
 
 static struct region {
@@ -78,6 +82,15 @@ void note(const struct ibv_context *context, const char *format, ...)
     close(fd);
 }
 
+void linger(const struct ibv_context *context, const char *name, const char *word)
+{
+    long pause = knob(context, name, 0);
+    if (pause)
+        note(context, "%s ms=%ld", word, pause);
+    while (pause-- && knob(context, name, 0))
+        usleep(1000);
+}
+
 void read_gid(const struct ibv_context *context, int port, int index, union ibv_gid *gid)
 {
     char name[64], text[64];
@@ -127,10 +140,16 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     if (!context)
         return NULL;
     *context = (struct context){{.device = &context->device, .ops = data_path}, *device};
-    char events[1024];
-    snprintf(events, sizeof events, "%s/double/events", device->ibdev_path);
+    context->verbs.num_comp_vectors = 3;
+    char path[1024];
+    /* Like the kernel's objects, this lock lasts until the descriptor and the mapping are gone. */
+    snprintf(path, sizeof path, "%s/double/uverbs", device->ibdev_path);
+    context->verbs.cmd_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    flock(context->verbs.cmd_fd, LOCK_SH);
+    context->doorbells = mmap(NULL, 1, PROT_WRITE, MAP_SHARED, context->verbs.cmd_fd, 0);
+    snprintf(path, sizeof path, "%s/double/events", device->ibdev_path);
     context->verbs.async_fd = inotify_init1(IN_CLOEXEC);
-    inotify_add_watch(context->verbs.async_fd, events, IN_CREATE);
+    inotify_add_watch(context->verbs.async_fd, path, IN_CREATE);
     note(&context->verbs, "open");
     return &context->verbs;
 }
@@ -138,6 +157,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 int ibv_close_device(struct ibv_context *context)
 {
     note(context, "close");
+    munmap(((struct context *)context)->doorbells, 1);
+    close(context->cmd_fd);
     close(context->async_fd);
     free(context);
     return 0;
@@ -180,6 +201,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
     snprintf(name, sizeof name, "ports/%u/lid", number);
     port->lid = read_file(context, name, text) ? (uint16_t)strtol(text, NULL, 0) : 0;
     port->active_mtu = __builtin_ctzl(knob(context, "mtu", 4096) / 128);
+    port->flags = knob(context, "needs_grh", 0) ? IBV_QPF_GRH_REQUIRED : 0;
     port->max_msg_sz = (uint32_t)knob(context, "max_msg_sz", 1 << 30);
     return failing(context, "query_port");
 }
@@ -194,6 +216,10 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
+    pthread_mutex_lock(&lock);
+    for (struct region *region = regions; region; region = region->next)
+        assert(region->mr.pd != pd);
+    pthread_mutex_unlock(&lock);
     free(pd);
     return 0;
 }
@@ -220,15 +246,10 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, size_t len
                                  void *backing, bool dmabuf)
 {
     static uint32_t last_key;
-    long pause = knob(pd->context, "register_ms", 0);
-    if (pause) {
-        note(pd->context, "registering ms=%ld", pause);
-        while (knob(pd->context, "register_ms", 0) && pause--)
-            usleep(1000);
-    }
+    linger(pd->context, "register_ms", "registering");
     if (failing(pd->context, "reg_mr"))
         return NULL;
-    if (length > (uint64_t)knob(pd->context, "max_mr_size", -1) ||
+    if (!length || length > (uint64_t)knob(pd->context, "max_mr_size", -1) ||
         ((access & IBV_ACCESS_REMOTE_WRITE) && !(access & IBV_ACCESS_LOCAL_WRITE)))
         return refuse(EINVAL);
     uint64_t most = (uint64_t)knob(pd->context, "memlock", -1), pinned = length;

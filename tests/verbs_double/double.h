@@ -16,6 +16,8 @@ long knob(const struct ibv_context *context, const char *name, long preset);
 long gid_knob(const struct ibv_context *context, const char *prefix, const union ibv_gid *gid);
 /* Sets errno, and returns it, if the knob fail_<call> says that the call fails. */
 int failing(const struct ibv_context *context, const char *call);
+/* Waits for as many milliseconds as the knob says, or until it is put back, and logs `word`. */
+void linger(const struct ibv_context *context, const char *name, const char *word);
 /* Adds a line to the device's log: a word, then name=number pairs. */
 void note(const struct ibv_context *context, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

@@ -42,7 +42,8 @@ static void open_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device
     }
     nic->port.mtu = mtu_bytes(port.active_mtu);
     nic->dmabuf = takes_dmabuf(ibv, adapter.pd) ? DMABUF_YES : DMABUF_NO;
-    verbs->adapters[verbs->adapter_count++] = adapter;
+    verbs->adapters[verbs->adapter_count] = adapter;
+    fork_withhold(&verbs->adapters[verbs->adapter_count++]);
 }
 
 void adapters_open(struct verbs *verbs)
@@ -68,8 +69,10 @@ void adapters_open(struct verbs *verbs)
 
 void adapters_close(struct verbs *verbs)
 {
-    for (size_t i = 0; i < verbs->adapter_count; i++)
+    for (size_t i = 0; i < verbs->adapter_count; i++) {
+        fork_forget(&verbs->adapters[i]);
         close_adapter(&verbs->ibv, &verbs->adapters[i]);
+    }
 }
 
 size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,

@@ -255,7 +255,7 @@ struct ibv_context_ops {
 struct ibv_context {
     void *unused_1;
     struct ibv_context_ops ops;
-    int unused_2;
+    int cmd_fd;
     int async_fd;
     int num_comp_vectors;
     char unused_tail;

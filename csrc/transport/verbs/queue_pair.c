@@ -8,28 +8,29 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define SEND_DEPTH 1024
+#define MAX_SEND_DEPTH 1024
 #define MAX_INLINE 128
 #define RETRIES 6      /* 7 is one more on hardware, but for ever on Soft-RoCE */
 #define RNR_FOR_EVER 7 /* the core's heartbeats notice a peer that has stopped receiving */
 #define RNR_PAUSE_160_US 8
 
-static pyxfer_status make_rings(struct rail *rail, struct error *error)
+/* Returns 0 or an errno. */
+static int make_rings(struct rail *rail)
 {
     void *rings =
         mmap(NULL, 2 * RING_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (rings == MAP_FAILED)
-        return error_from_errno(error, "allocating a rail's buffers");
+        return errno;
     rail->rings = rings;
     madvise(rings, 2 * RING_BYTES, MADV_DONTFORK);
     /* Without relaxed ordering: the stream is read in the order of its completions. */
     rail->rings_mr = rail->verbs->ibv.reg_mr(rail->adapter->pd, rings, 2 * RING_BYTES,
                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
     if (!rail->rings_mr)
-        return region_refusal(error, rail->local.name, errno, 2 * RING_BYTES, 1);
+        return errno;
     rail->local.ring_address = (uintptr_t)rings;
     rail->local.ring_key = rail->rings_mr->rkey;
-    return PYXFER_OK;
+    return 0;
 }
 
 static uint32_t within(int limit, int least, int most)
@@ -42,7 +43,8 @@ static int make_queues(struct rail *rail)
 {
     const struct library *ibv = &rail->verbs->ibv;
     const struct adapter *adapter = rail->adapter;
-    rail->send_depth = within(adapter->limits.max_qp_wr, MIN_SEND_DEPTH, SEND_DEPTH);
+    rail->send_depth = within(adapter->limits.max_qp_wr, MIN_DEPTH, MAX_SEND_DEPTH);
+    rail->receive_depth = MIN(rail->send_depth, MAX_RECEIVE_DEPTH);
     rail->max_gather = within(adapter->limits.max_sge, 1, MAX_GATHER);
     rail->max_scatter = within(adapter->limits.max_sge_rd, 1, (int)rail->max_gather);
 
@@ -51,17 +53,18 @@ static int make_queues(struct rail *rail)
         return errno;
     int interrupt = (int)rail->local.psn % MAX(adapter->context->num_comp_vectors, 1); /* any */
     /* After an error every request completes, signalled or not. */
-    rail->cq = ibv->create_cq(adapter->context, (int)rail->send_depth + RECEIVE_DEPTH, rail,
+    rail->cq = ibv->create_cq(adapter->context, (int)(rail->send_depth + rail->receive_depth), rail,
                               rail->channel, interrupt);
     if (!rail->cq)
         return errno;
-    /* No query tells how much a NIC can inline. */
+    /* No query tells how much a NIC can inline. Never set sq_sig_all: a ConnectX would then deliver
+     * small reads in their completions, for the CPU to copy, even to a GPU's addresses. */
     for (uint32_t inlined = MAX_INLINE; !rail->qp; inlined -= MAX_INLINE / 2) {
         struct ibv_qp_init_attr wanted = {
             .qp_context = rail,
             .send_cq = rail->cq,
             .recv_cq = rail->cq,
-            .cap = {rail->send_depth, RECEIVE_DEPTH, rail->max_gather, 1, inlined},
+            .cap = {rail->send_depth, rail->receive_depth, rail->max_gather, 1, inlined},
             .qp_type = IBV_QPT_RC,
         };
         rail->qp = ibv->create_qp(adapter->pd, &wanted);
@@ -90,19 +93,24 @@ pyxfer_status queue_pair_open(struct rail *rail, struct error *error)
     rail->local.max_message = port.max_msg_sz;
     rail->local.read_depth = (uint8_t)within(rail->adapter->limits.max_qp_rd_atom, 1, UINT8_MAX);
     /* Queue pair numbers repeat, between NICs and over time. Packets that stray must not fit. */
-    if (random_fill(&rail->local.psn, sizeof rail->local.psn, error) || make_rings(rail, error))
+    if (random_fill(&rail->local.psn, sizeof rail->local.psn, error))
         return error->status;
     rail->local.psn &= PSN_MASK;
 
-    int failure = make_queues(rail);
-    if (failure) {
-        errno = failure;
+    int failure = make_rings(rail);
+    failure = failure ? failure : make_queues(rail);
+    /* A NIC pins its queues too, which on a ConnectX are larger than the rings. */
+    if (memlock_blame(failure, "each rail needs about 1200 KiB", error))
+        return error->status;
+    errno = failure;
+    if (failure)
         return error_from_errno(error, "%s cannot make a queue pair", name);
-    }
+
+    bool has_partitions = rail->adapter->nic->link == LINK_INFINIBAND;
     struct ibv_qp_attr attributes = {
         .qp_state = IBV_QPS_INIT,
         .port_num = port_number,
-        .pkey_index = (uint16_t)settings->rdma_pkey_index,
+        .pkey_index = has_partitions ? (uint16_t)settings->rdma_pkey_index : 0,
         .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
     };
     errno = ibv->modify_qp(rail->qp, &attributes,
@@ -111,7 +119,7 @@ pyxfer_status queue_pair_open(struct rail *rail, struct error *error)
         return error_set(error, PYXFER_DEVICE,
                          "%s cannot start a queue pair (%m): check the setting `rdma_pkey_index`",
                          name);
-    errno = rail_post_receives(rail, RECEIVE_DEPTH);
+    errno = rail_post_receives(rail, rail->receive_depth);
     return errno ? error_from_errno(error, "%s takes no receive requests", name) : PYXFER_OK;
 }
 

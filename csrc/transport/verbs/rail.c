@@ -17,7 +17,7 @@
 #define POLL_BATCH 32
 
 _Static_assert(MAX_CHUNK <= UINT16_MAX && RING_BYTES / CREDIT_UNIT <= UINT16_MAX, "an immediate");
-_Static_assert(STREAM_RESERVE + SIGNAL_EVERY < MIN_SEND_DEPTH, "a slice always finds room");
+_Static_assert(STREAM_RESERVE + SIGNAL_EVERY < MIN_DEPTH, "a slice always finds room");
 
 static const struct ibv_context_ops *calls(const struct rail *rail)
 {
@@ -81,7 +81,7 @@ static int report_completion(struct rail *rail, const struct ibv_wc *completion)
 
 int rail_post_receives(struct rail *rail, uint32_t count)
 {
-    struct ibv_recv_wr requests[RECEIVE_DEPTH], *refused = NULL;
+    struct ibv_recv_wr requests[MAX_RECEIVE_DEPTH], *refused = NULL;
     for (uint32_t i = 0; i < count; i++)
         requests[i] = (struct ibv_recv_wr){.next = i + 1 < count ? &requests[i + 1] : NULL};
     return calls(rail)->post_recv(rail->qp, requests, &refused);
@@ -180,7 +180,7 @@ int rail_poll(struct rail *rail)
     } while (count == POLL_BATCH);
     if (count < 0)
         return give_up(rail, "its completion queue broke");
-    if (rail->receives_used >= RECEIVE_DEPTH / 4) {
+    if (rail->receives_used >= rail->receive_depth / 4) {
         int failure = rail_post_receives(rail, rail->receives_used);
         rail->receives_used = 0;
         if (failure)

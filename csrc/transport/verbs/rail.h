@@ -5,8 +5,8 @@
 #include "transport/verbs/verbs.h"
 
 #define RING_BYTES (256 * KIB) /* each way */
-#define RECEIVE_DEPTH 256
-#define MIN_SEND_DEPTH 64
+#define MAX_RECEIVE_DEPTH 256
+#define MIN_DEPTH 64      /* of both queues */
 #define STREAM_RESERVE 32 /* requests that slices leave to the stream */
 #define PSN_MASK 0xffffff
 #define MAX_GATHER 8 /* entries in one work request */
@@ -36,7 +36,7 @@ struct rail {
     struct ibv_mr *rings_mr;
     char *rings; /* the incoming one, then the outgoing one */
     struct endpoint local, remote;
-    uint32_t send_depth, max_inline, max_gather, max_scatter;
+    uint32_t send_depth, receive_depth, max_inline, max_gather, max_scatter;
 
     /* Set-up and failure, in which other threads take part. */
     struct list node;

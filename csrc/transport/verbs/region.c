@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_READ /* since Linux 5.14 */
@@ -40,24 +39,21 @@ struct registration {
     } jobs[];
 };
 
-pyxfer_status region_refusal(struct error *error, const char *nic, int number, uint64_t length,
-                             size_t nics)
+static void explain_host_refusal(struct job *job, int number)
 {
-    struct rlimit limit;
-    if ((number == ENOMEM || number == EPERM) && !getrlimit(RLIMIT_MEMLOCK, &limit) &&
-        limit.rlim_cur != RLIM_INFINITY)
-        return error_set(error, PYXFER_LIMIT,
-                         "the locked-memory limit is %zu KiB, and %zu KiB more are needed (%zu KiB "
-                         "on each of %zu NICs): lift it with `ulimit -l unlimited`, or for a "
-                         "container with `--ulimit memlock=-1` or the capability IPC_LOCK",
-                         (size_t)(limit.rlim_cur / KIB), howmany((size_t)length, KIB) * nics,
-                         howmany((size_t)length, KIB), nics);
+    const struct registration *registration = job->registration;
+    size_t length = registration->memory->length, each = howmany(length, KIB);
+    char need[128];
+    snprintf(need, sizeof need, "%zu KiB more are needed (%zu KiB on each of %zu NICs)",
+             each * registration->nics, each, registration->nics);
+    if (memlock_blame(number, need, &job->error))
+        return;
     errno = number;
-    return error_set(error, PYXFER_DEVICE, "%s cannot register %zu bytes (%m)%s", nic,
-                     (size_t)length,
-                     number == EFAULT ? ": a NIC cannot pin a file's pages for writing, and "
-                                        "read-only pages must be registered as read-only"
-                                      : "");
+    error_set(&job->error, PYXFER_DEVICE, "%s cannot register %zu bytes (%m)%s",
+              registration->verbs->adapters[job->adapter].nic->name, length,
+              number == EFAULT ? ": a NIC cannot pin a file's pages for writing, and read-only "
+                                 "pages must be registered as read-only"
+                               : "");
 }
 
 static void release_mrs(const struct library *ibv, struct ibv_mr **mrs, size_t count)
@@ -133,8 +129,7 @@ static void register_host(struct job *job)
         fault_in_share(job);
     int failure = register_chunks(job, -1);
     if (failure)
-        region_refusal(&job->error, registration->verbs->adapters[job->adapter].nic->name, failure,
-                       registration->memory->length, registration->nics);
+        explain_host_refusal(job, failure);
     else
         job->route = ROUTE_HOST;
 }

@@ -3,13 +3,8 @@
 
 #include "base/text.h"
 
-#include <linux/capability.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 static struct verbs *verbs_new(void)
 {
@@ -112,22 +107,10 @@ static void verbs_close(struct transport *transport)
     verbs_release(verbs_of(transport));
 }
 
-static void report_memlock(struct json *json)
-{
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {{0}};
-    bool exempt = !syscall(SYS_capget, &header, sets) && sets[0].effective & 1U << CAP_IPC_LOCK;
-    struct rlimit limit;
-    if (exempt || getrlimit(RLIMIT_MEMLOCK, &limit) || limit.rlim_cur == RLIM_INFINITY)
-        json_text(json, "memlock", NULL);
-    else
-        json_uint(json, "memlock", limit.rlim_cur);
-}
-
 static void verbs_report(struct transport *transport, struct json *json)
 {
     struct verbs *verbs = verbs_of(transport);
-    report_memlock(json);
+    memlock_report(json);
     json_int(json, "queue_pairs", atomic_load(&verbs->references) - 1);
     pthread_mutex_lock(&verbs->lock);
     topology_report(&verbs->topology, json);
@@ -146,7 +129,7 @@ static void verbs_survey(const struct settings *settings, struct json *json)
             adapters_open(verbs);
         json_begin_object(json, "rdma");
         json_text(json, "error", misconfigured ? error.message : NULL);
-        report_memlock(json);
+        memlock_report(json);
         topology_report(&verbs->topology, json);
         json_end_object(json);
     }

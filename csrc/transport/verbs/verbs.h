@@ -1,6 +1,7 @@
 /* The RDMA transport's state, and what its files ask of each other. */
 #pragma once
 
+#include "base/list.h"
 #include "topology/topology.h"
 #include "transport/transport.h"
 #include "transport/verbs/library.h"
@@ -19,6 +20,8 @@ struct adapter {
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
     struct place proven_gpu; /* the last that it was seen to reach */
+    struct list node;        /* fork.c's */
+    char *file;              /* the device's, under /dev; NULL if unknown */
 };
 
 struct verbs {
@@ -55,6 +58,17 @@ size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
                     struct gid gids[MAX_CANDIDATES]);
 enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
                                const struct place *place);
+
+/* fork.c. Between these two calls, a forked child does not inherit the open device. */
+
+void fork_withhold(struct adapter *adapter);
+void fork_forget(struct adapter *adapter);
+
+/* memlock.c */
+
+void memlock_report(struct json *json);
+/* Gives LIMIT, with `need` and the remedy, if the limit may be behind this errno. */
+pyxfer_status memlock_blame(int number, const char *need, struct error *error);
 
 /* plan.c */
 
@@ -105,10 +119,6 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory,
 pyxfer_status region_detach(struct transport *transport, struct memory *memory,
                             struct error *error);
 const char *region_explain(struct transport *transport, const struct memory *memory);
-
-/* Says why a registration of `length` bytes on each of `nics` NICs failed with this errno. */
-pyxfer_status region_refusal(struct error *error, const char *nic, int number, uint64_t length,
-                             size_t nics);
 
 /* keys.c */
 

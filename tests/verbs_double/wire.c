@@ -1,53 +1,12 @@
-/* Completion queues, queue pairs and the wire between them. */
-#include "double.h"
+/* Work requests, and the wire between queue pairs. */
+#include "queues.h"
 
 #include <errno.h>
-#include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#undef ibv_query_port
-
-#define MAX_ENTRIES 32
-#define MAX_INLINE 256
 #define RETRIES_US 30000 /* how long a lost packet takes to become an error */
-
-/* Each serves one queue pair. */
-struct cq {
-    struct ibv_cq verbs;
-    struct ibv_wc *entries; /* a send's src_qp holds how many requests it retires in all */
-    atomic_uint head, tail, retired;
-    bool armed;
-};
-
-struct request {
-    struct ibv_send_wr wr;
-    struct ibv_sge entries[MAX_ENTRIES];
-    char inlined[MAX_INLINE];
-    uint32_t length, serial;
-};
-
-struct qp {
-    struct ibv_qp verbs;
-    struct ibv_qp_cap cap;
-    struct ibv_qp_attr attributes;
-    union ibv_gid gid;
-    uint16_t lid;
-    long max_message, max_scatter;
-    bool null, destroyed;
-    int listener, outgoing, incoming;
-    pthread_t requester, responder;
-    struct request *queue;
-    uint32_t posted, queued, finished, receives;
-    struct {
-        long doorbells, requests, entries, inlined, signalled, writes, reads, bytes;
-    } counts; /* of one-sided requests */
-};
 
 struct packet {
     int opcode, mtu, read_depth;
@@ -57,89 +16,6 @@ struct packet {
     uint16_t to_lid;
     bool global;
 };
-
-struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
-{
-    struct ibv_comp_channel *channel =
-        failing(context, "create_comp_channel") ? NULL : malloc(sizeof *channel);
-    if (channel)
-        *channel = (struct ibv_comp_channel){context, eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE), 0};
-    return channel;
-}
-
-int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
-{
-    close(channel->fd);
-    free(channel);
-    return 0;
-}
-
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *owner,
-                             struct ibv_comp_channel *channel, int vector)
-{
-    struct cq *cq =
-        failing(context, "create_cq") ? NULL : calloc(1, sizeof *cq + size * sizeof *cq->entries);
-    if (!cq)
-        return NULL;
-    cq->verbs = (struct ibv_cq){context, channel, owner, .cqe = size};
-    cq->entries = (struct ibv_wc *)(cq + 1);
-    return &cq->verbs;
-}
-
-int ibv_destroy_cq(struct ibv_cq *cq)
-{
-    free(cq);
-    return 0;
-}
-
-int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **owner)
-{
-    eventfd_t one;
-    return eventfd_read(channel->fd, &one);
-}
-
-void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
-{
-}
-
-/* Under the lock. */
-static void complete(struct qp *qp, struct ibv_wc completion)
-{
-    struct cq *cq = (struct cq *)qp->verbs.send_cq;
-    if (cq->tail - cq->head == (unsigned)cq->verbs.cqe)
-        abort();
-    cq->entries[cq->tail % cq->verbs.cqe] = completion;
-    cq->tail++;
-    if (cq->armed)
-        eventfd_write(cq->verbs.channel->fd, 1);
-    cq->armed = false;
-}
-
-static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *completions)
-{
-    struct cq *cq = (struct cq *)verbs;
-    int count = 0;
-    for (; count < most && cq->head != cq->tail; count++, cq->head++) {
-        completions[count] = cq->entries[cq->head % verbs->cqe];
-        if (completions[count].src_qp)
-            cq->retired = completions[count].src_qp;
-    }
-    return count;
-}
-
-static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
-{
-    pthread_mutex_lock(&lock);
-    ((struct cq *)cq)->armed = true;
-    pthread_mutex_unlock(&lock);
-    return 0;
-}
-
-static socklen_t address_of(uint32_t qp_number, struct sockaddr_un *address)
-{
-    *address = (struct sockaddr_un){AF_UNIX};
-    return 3 + sprintf(address->sun_path + 1, "verbs-double-%u", qp_number);
-}
 
 static bool transmit(int fd, const void *data, size_t length)
 {
@@ -157,8 +33,7 @@ static bool take(int fd, void *data, size_t length)
     return true;
 }
 
-/* Under the lock. */
-static void stop(struct qp *qp)
+void stop(struct qp *qp)
 {
     qp->verbs.state = IBV_QPS_ERR;
     for (; qp->receives; qp->receives--)
@@ -245,7 +120,7 @@ static int perform(struct qp *qp, const struct request *request)
     return status;
 }
 
-static void *run_requester(void *argument)
+void *run_requester(void *argument)
 {
     struct qp *qp = argument;
     pthread_mutex_lock(&lock);
@@ -289,9 +164,9 @@ static int apply(struct qp *qp, const struct packet *packet, char *bytes)
         stop(qp);
         return IBV_WC_REM_INV_REQ_ERR;
     }
-    char *memory = resolve(qp->verbs.pd, packet->rkey, packet->address, packet->length,
-                           reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
-    if (!memory)
+    int access = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+    char *memory = resolve(qp->verbs.pd, packet->rkey, packet->address, packet->length, access);
+    if (!memory || !(qp->access & access))
         return IBV_WC_REM_ACCESS_ERR;
     memcpy(reads ? bytes : memory, reads ? memory : bytes, packet->length);
     if (receives) {
@@ -337,7 +212,7 @@ static bool respond(struct qp *qp, const struct packet *packet, char *bytes)
            (!reads || transmit(qp->incoming, bytes, packet->length));
 }
 
-static void *run_responder(void *argument)
+void *run_responder(void *argument)
 {
     struct qp *qp = argument;
     int fd = accept4(qp->listener, NULL, NULL, SOCK_CLOEXEC);
@@ -352,111 +227,6 @@ static void *run_responder(void *argument)
     }
     shutdown(fd, SHUT_RDWR);
     return NULL;
-}
-
-struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
-{
-    struct ibv_context *context = pd->context;
-    const struct ibv_qp_cap *cap = &wanted->cap;
-    if (failing(context, "create_qp"))
-        return NULL;
-    if (cap->max_inline_data > knob(context, "max_inline", MAX_INLINE) ||
-        cap->max_send_sge > knob(context, "max_sge", MAX_ENTRIES) ||
-        cap->max_send_wr > knob(context, "max_qp_wr", 32768) ||
-        wanted->send_cq != wanted->recv_cq) {
-        errno = EINVAL;
-        return NULL;
-    }
-    struct qp *qp = calloc(1, sizeof *qp + cap->max_send_wr * sizeof *qp->queue);
-    if (!qp)
-        return NULL;
-    qp->verbs = (struct ibv_qp){context, wanted->qp_context, pd, wanted->send_cq, wanted->recv_cq};
-    qp->cap = *cap;
-    qp->queue = (struct request *)(qp + 1);
-    qp->null = knob(context, "null", 0);
-    qp->max_message = knob(context, "max_msg_sz", 1 << 30);
-    qp->max_scatter = knob(context, "max_sge_rd", MAX_ENTRIES);
-    qp->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    qp->outgoing = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    qp->incoming = -1;
-    struct sockaddr_un address;
-    do
-        getrandom(&qp->verbs.qp_num, 3, 0);
-    while (bind(qp->listener, (void *)&address, address_of(qp->verbs.qp_num, &address)) &&
-           errno == EADDRINUSE);
-    listen(qp->listener, 1);
-    note(context, "create_qp");
-    return &qp->verbs;
-}
-
-static int make_ready(struct qp *qp, const struct ibv_qp_attr *attributes)
-{
-    struct ibv_context *context = qp->verbs.context;
-    const struct ibv_ah_attr *path = &attributes->ah_attr;
-    long pause = gid_knob(context, "unreachable", &path->grh.dgid);
-    if (pause) {
-        while (pause-- && gid_knob(context, "unreachable", &path->grh.dgid))
-            usleep(1000);
-        return ETIMEDOUT;
-    }
-    struct ibv_port_attr port = {0};
-    ibv_query_port(context, path->port_num, (struct _compat_ibv_port_attr *)&port);
-    read_gid(context, path->port_num, path->grh.sgid_index, &qp->gid);
-    if (attributes->path_mtu > port.active_mtu || !qp->gid.global.interface_id)
-        return EINVAL;
-    qp->lid = port.lid;
-    qp->attributes = *attributes;
-    struct sockaddr_un address;
-    connect(qp->outgoing, (void *)&address, address_of(attributes->dest_qp_num, &address));
-    note(context, "connect port=%u gid=%u lid=%u global=%u mtu=%u class=%u level=%u",
-         path->port_num, path->grh.sgid_index, path->dlid, path->is_global,
-         128 << attributes->path_mtu, path->grh.traffic_class, path->sl);
-    return pthread_create(&qp->responder, NULL, run_responder, qp);
-}
-
-int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask)
-{
-    struct qp *qp = (struct qp *)verbs;
-    int failure = attributes->qp_state == IBV_QPS_ERR ? 0 : failing(verbs->context, "modify_qp");
-    if (!failure && attributes->qp_state == IBV_QPS_INIT)
-        note(verbs->context, "init pkey=%u", attributes->pkey_index);
-    if (!failure && attributes->qp_state == IBV_QPS_RTR)
-        failure = make_ready(qp, attributes);
-    if (!failure && attributes->qp_state == IBV_QPS_RTS) {
-        note(verbs->context, "ready reads=%u timeout=%u", attributes->max_rd_atomic,
-             attributes->timeout);
-        failure = pthread_create(&qp->requester, NULL, run_requester, qp);
-    }
-    pthread_mutex_lock(&lock);
-    if (attributes->qp_state == IBV_QPS_ERR)
-        stop(qp);
-    else if (!failure && verbs->state != IBV_QPS_ERR)
-        verbs->state = attributes->qp_state;
-    pthread_mutex_unlock(&lock);
-    return failure;
-}
-
-int ibv_destroy_qp(struct ibv_qp *verbs)
-{
-    struct qp *qp = (struct qp *)verbs;
-    pthread_mutex_lock(&lock);
-    qp->destroyed = true;
-    stop(qp);
-    pthread_mutex_unlock(&lock);
-    if (qp->requester)
-        pthread_join(qp->requester, NULL);
-    if (qp->responder)
-        pthread_join(qp->responder, NULL);
-    close(qp->listener);
-    close(qp->outgoing);
-    close(qp->incoming);
-    note(verbs->context,
-         "destroy_qp doorbells=%ld requests=%ld entries=%ld inlined=%ld signalled=%ld writes=%ld "
-         "reads=%ld bytes=%ld",
-         qp->counts.doorbells, qp->counts.requests, qp->counts.entries, qp->counts.inlined,
-         qp->counts.signalled, qp->counts.writes, qp->counts.reads, qp->counts.bytes);
-    free(qp);
-    return 0;
 }
 
 static void enqueue(struct qp *qp, const struct ibv_send_wr *wr, uint32_t length)
