@@ -59,8 +59,8 @@ typedef enum pyxfer_status {
     PYXFER_SENDER_FAILED = 17,   /* a transfer that an arrival waits for has failed */
     PYXFER_NO_PATH = 18,         /* no allowed transport works */
     PYXFER_NO_MEMORY = 19,
-    PYXFER_SYSTEM = 20,       /* the operating system refused */
-    PYXFER_DEVICE = 21,       /* a GPU or a NIC refused */
+    PYXFER_SYSTEM_ERROR = 20,       /* the operating system refused */
+    PYXFER_DEVICE_ERROR = 21,       /* a GPU or a NIC refused */
     PYXFER_STILL_MAPPED = 22, /* unregistered, but a peer still maps it: do not free it yet */
     PYXFER_CLOSED = 23        /* the engine or the peer handle is closed */
 } pyxfer_status;
@@ -81,7 +81,7 @@ void pyxfer_free(void *memory);
 
 /* Starts an engine. `settings` is NULL, or "name", "value" pairs that end with NULL. A setting
  * that is not given is read from the variable PYXFER_<NAME>, or else has its default.
- * Errors: INVALID, NO_PATH (no allowed transport works here), SYSTEM. */
+ * Errors: INVALID, NO_PATH (no allowed transport works here), SYSTEM_ERROR. */
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine);
 
 /* Cancels all transfers, disconnects all peers, unregisters all regions and stops the threads.
@@ -105,7 +105,7 @@ typedef enum pyxfer_access {
     PYXFER_READ_ONLY = 4     /* nothing may write it, not even this engine's own reads */
 } pyxfer_access;
 
-typedef enum pyxfer_memory { PYXFER_HOST = 0, PYXFER_CUDA = 1 } pyxfer_memory;
+typedef enum pyxfer_memory { PYXFER_HOST_MEMORY = 0, PYXFER_CUDA_MEMORY = 1 } pyxfer_memory;
 
 typedef struct pyxfer_region_info {
     size_t size;
@@ -119,7 +119,7 @@ typedef struct pyxfer_region_info {
 
 /* Registers host or GPU memory, which must stay allocated until it is unregistered. `name` may be
  * NULL. `access` holds pyxfer_access bits; with no REMOTE bit, peers never hear of the region.
- * Errors: INVALID, EXISTS, OVERLAP, LIMIT, DEVICE. */
+ * Errors: INVALID, EXISTS, OVERLAP, LIMIT, DEVICE_ERROR. */
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region);
 
@@ -304,11 +304,11 @@ pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
 typedef enum pyxfer_queue {
     PYXFER_COMPLETIONS = 0,
     PYXFER_NOTIFICATIONS = 1,
-    PYXFER_LOG = 2
+    PYXFER_LOG_RECORDS = 2
 } pyxfer_queue;
 
 /* Gives a descriptor that is readable while the queue holds something or the engine is closed.
- * Only poll it: the engine reads it, and closes it with the last handle. Errors: SYSTEM. */
+ * Only poll it: the engine reads it, and closes it with the last handle. Errors: SYSTEM_ERROR. */
 pyxfer_status pyxfer_event_fd(pyxfer_engine *engine, pyxfer_queue queue, int *fd);
 
 /* Puts `tag` on the completion queue when the transfer is final, or now if it is already.

@@ -45,7 +45,7 @@ class Core:
         self._orphans: deque[tuple[Any, Any]] = deque()
         self._log_thread = threading.Thread(
             target=self._forward_log,
-            args=[self.event_fd(lib.PYXFER_LOG)],
+            args=[self.event_fd(lib.PYXFER_LOG_RECORDS)],
             name="pyxfer-log",
             daemon=True,
         )

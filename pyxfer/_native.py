@@ -64,8 +64,8 @@ _ERRORS: dict[int, type[errors.Error]] = {
     lib.PYXFER_SENDER_FAILED: errors.SenderFailedError,
     lib.PYXFER_NO_PATH: errors.NoPathError,
     lib.PYXFER_NO_MEMORY: errors.NoMemoryError,
-    lib.PYXFER_SYSTEM: errors.SystemCallError,
-    lib.PYXFER_DEVICE: errors.DeviceError,
+    lib.PYXFER_SYSTEM_ERROR: errors.SystemCallError,
+    lib.PYXFER_DEVICE_ERROR: errors.DeviceError,
     lib.PYXFER_STILL_MAPPED: errors.StillMappedError,
     lib.PYXFER_CLOSED: errors.ClosedError,
 }

@@ -90,7 +90,7 @@ pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
 pyxfer_status pyxfer_event_fd(pyxfer_engine *engine, pyxfer_queue queue, int *fd)
 {
     CALL_REQUIRE(engine, fd);
-    if (queue == PYXFER_LOG)
+    if (queue == PYXFER_LOG_RECORDS)
         return log_fd(&engine->log, fd, call_error());
     if (queue != PYXFER_COMPLETIONS && queue != PYXFER_NOTIFICATIONS)
         return call_invalid("there is no such queue");

@@ -27,7 +27,7 @@ pyxfer_status error_from_errno(struct error *error, const char *format, ...)
     vsnprintf(action, sizeof action, format, arguments);
     va_end(arguments);
     errno = number;
-    return error_set(error, number == ENOMEM ? PYXFER_NO_MEMORY : PYXFER_SYSTEM, "%s: %m", action);
+    return error_set(error, number == ENOMEM ? PYXFER_NO_MEMORY : PYXFER_SYSTEM_ERROR, "%s: %m", action);
 }
 
 const char *status_name(pyxfer_status status)
@@ -53,8 +53,8 @@ const char *status_name(pyxfer_status status)
         [PYXFER_SENDER_FAILED] = "sender failed",
         [PYXFER_NO_PATH] = "no path",
         [PYXFER_NO_MEMORY] = "no memory",
-        [PYXFER_SYSTEM] = "system",
-        [PYXFER_DEVICE] = "device",
+        [PYXFER_SYSTEM_ERROR] = "system",
+        [PYXFER_DEVICE_ERROR] = "device",
         [PYXFER_STILL_MAPPED] = "still mapped",
         [PYXFER_CLOSED] = "closed",
     };

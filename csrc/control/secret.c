@@ -17,7 +17,7 @@ static pyxfer_status load_hmac(struct secret *secret, struct error *error)
     const void *(*sha256)(void) = library ? dlsym(library, "EVP_sha256") : NULL;
     secret->hmac = library ? dlsym(library, "HMAC") : NULL;
     if (!sha256 || !secret->hmac)
-        return error_set(error, PYXFER_SYSTEM,
+        return error_set(error, PYXFER_SYSTEM_ERROR,
                          "a secret needs libcrypto.so.3 or libcrypto.so.1.1: install OpenSSL");
     secret->sha256 = sha256();
     /* libcrypto sets itself up on first use, which is better done now than in a handshake. */
@@ -74,7 +74,7 @@ pyxfer_status secret_prove(const struct secret *secret, struct bytes text,
     memset(proof, 0, PROOF_SIZE);
     if (secret->key && !secret->hmac(secret->sha256, secret->key, (int)strlen(secret->key),
                                      text.data, text.length, proof, NULL))
-        return error_set(error, PYXFER_SYSTEM, "libcrypto cannot compute HMAC-SHA256");
+        return error_set(error, PYXFER_SYSTEM_ERROR, "libcrypto cannot compute HMAC-SHA256");
     return PYXFER_OK;
 }
 

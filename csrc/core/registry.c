@@ -62,7 +62,7 @@ static pyxfer_status attach(struct pyxfer_engine *engine, struct region *region,
     struct memory *memory = &region->local;
     if (memory_locate(memory->address, memory->length, &memory->place, error))
         return error->status;
-    if (memory->place.kind == PYXFER_HOST)
+    if (memory->place.kind == PYXFER_HOST_MEMORY)
         memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
     else if (device_prepare(engine->devices, &memory->place, error))
         return error->status;

@@ -6,7 +6,7 @@
 
 static const char *memory_name(const struct place *place)
 {
-    return place->kind == PYXFER_HOST ? "host" : "cuda";
+    return place->kind == PYXFER_HOST_MEMORY ? "host" : "cuda";
 }
 
 static void report_place(const char *key, const struct place *place, struct json *json)
@@ -14,7 +14,7 @@ static void report_place(const char *key, const struct place *place, struct json
     char node[24] = "any node";
     if (place->numa_node >= 0)
         snprintf(node, sizeof node, "node %d", place->numa_node);
-    json_text(json, key, place->kind == PYXFER_HOST ? node : place->pci);
+    json_text(json, key, place->kind == PYXFER_HOST_MEMORY ? node : place->pci);
 }
 
 static void report_traffic(const struct traffic *traffic, struct json *json)
@@ -70,7 +70,7 @@ static void report_region(const struct pyxfer_engine *engine, const struct regio
         struct transport *transport = engine->transports[slot];
         if (!transport)
             continue;
-        const char *route = region->local.place.kind == PYXFER_HOST
+        const char *route = region->local.place.kind == PYXFER_HOST_MEMORY
                                 ? "copied in place"
                                 : "staged through pinned host memory";
         if (transport->ops->explain)

@@ -51,7 +51,7 @@ struct route {
 
 static inline bool route_is_for_host(const struct route *route)
 {
-    return route->local.kind == PYXFER_HOST && route->remote.kind == PYXFER_HOST;
+    return route->local.kind == PYXFER_HOST_MEMORY && route->remote.kind == PYXFER_HOST_MEMORY;
 }
 
 /* link.c */

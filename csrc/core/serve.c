@@ -47,7 +47,7 @@ static pyxfer_status locate(const struct descriptors *slice, uint32_t access, st
                                          .count = slice->piece_count,
                                          .bytes = slice->bytes,
                                          .groups = expansion->groups,
-                                         .on_device = place->kind != PYXFER_HOST};
+                                         .on_device = place->kind != PYXFER_HOST_MEMORY};
     for (size_t i = 0; i < slice->group_count; i++) {
         const struct region *region = flow->regions[i];
         if (!(region->access & access))

@@ -118,7 +118,7 @@ bool batch_expand(const struct batch *batch, struct extent extent, size_t pieces
         expansion->groups[out->group_count++] =
             (struct span_group){&run->sides[LOCAL].region->local, spans + out->local.count};
     }
-    out->local.on_device = expansion->groups[0].memory->place.kind != PYXFER_HOST;
+    out->local.on_device = expansion->groups[0].memory->place.kind != PYXFER_HOST_MEMORY;
     return true;
 }
 

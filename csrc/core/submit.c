@@ -54,7 +54,7 @@ static pyxfer_status prepare_devices(const struct transfer *transfer, struct pla
     struct pyxfer_engine *engine = transfer->handle.engine;
     for (size_t i = batch_run_count(&transfer->batch); i--;) {
         const struct region *region = batch_runs(&transfer->batch)[i].sides[LOCAL].region;
-        if (region->local.place.kind == PYXFER_HOST)
+        if (region->local.place.kind == PYXFER_HOST_MEMORY)
             continue;
         *first = region->local.place;
         if (region->key)
@@ -90,7 +90,7 @@ static void follow_device(struct transfer *transfer, const struct place *place, 
     if (engine_begin_slow_call(engine, &error))
         return; /* closing has ended the transfer */
     transfer->handle.references++;
-    pyxfer_status status = device_after(engine->devices, place->kind == PYXFER_HOST ? NULL : place,
+    pyxfer_status status = device_after(engine->devices, place->kind == PYXFER_HOST_MEMORY ? NULL : place,
                                         transfer->flags & PYXFER_AFTER_EVENT, after,
                                         device_is_ready, transfer, &error);
     if (status != PYXFER_PENDING)

@@ -59,7 +59,7 @@ pyxfer_status memory_locate(const void *address, uint64_t length, struct place *
     *place = HOST_PLACE;
     if (device_locate(address, length, place, error))
         return error->status;
-    if (place->kind == PYXFER_HOST && !memory_is_mapped((uintptr_t)address, length))
+    if (place->kind == PYXFER_HOST_MEMORY && !memory_is_mapped((uintptr_t)address, length))
         return error_set(error, PYXFER_INVALID,
                          "the %" PRIu64 " bytes at 0x%" PRIxPTR " are not this process's memory",
                          length, (uintptr_t)address);

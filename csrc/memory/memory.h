@@ -16,7 +16,7 @@ struct place {
     char pci[16];      /* the GPU's address as sysfs spells it, such as "0000:3b:00.0" */
 };
 
-#define HOST_PLACE ((struct place){.kind = PYXFER_HOST, .numa_node = -1})
+#define HOST_PLACE ((struct place){.kind = PYXFER_HOST_MEMORY, .numa_node = -1})
 
 #define MAX_TRANSPORTS 4
 

@@ -74,7 +74,7 @@ int main(int count, char **arguments)
     open_pipes();
     struct memory from = make_region("default"), to = make_region("default");
     if (count == 1)
-        error_set(&receiver->error, PYXFER_DEVICE, "refused");
+        error_set(&receiver->error, PYXFER_DEVICE_ERROR, "refused");
     else if (count == 2)
         try_case(arguments[1], &from, &to);
     else

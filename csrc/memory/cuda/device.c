@@ -95,7 +95,7 @@ static struct copier_pool *find_pool(struct devices *devices, const struct place
 {
     struct gpu *gpu = gpu_in(place);
     if (!gpu) {
-        error_set(error, PYXFER_DEVICE, "the CUDA driver has shut down in this process");
+        error_set(error, PYXFER_DEVICE_ERROR, "the CUDA driver has shut down in this process");
         return NULL;
     }
     struct copier_pool *pool = devices->pools[gpu->ordinal];
@@ -155,7 +155,7 @@ pyxfer_status device_export_dmabuf(const struct place *place, const void *addres
 {
     struct gpu *gpu = gpu_in(place);
     if (gpu && !gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
-        return error_set(error, PYXFER_DEVICE,
+        return error_set(error, PYXFER_DEVICE_ERROR,
                          "the GPU's driver has no dma-buf, which needs NVIDIA's open kernel "
                          "modules, a data-center GPU and Linux 5.12 or later");
     CUstreamCaptureMode mode;

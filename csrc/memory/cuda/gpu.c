@@ -27,7 +27,7 @@ uint64_t pointer_attribute(CUdeviceptr address, CUpointer_attribute attribute)
 static void describe(struct gpu *gpu)
 {
     struct place *place = &gpu->place;
-    *place = (struct place){.kind = PYXFER_CUDA, .numa_node = -1};
+    *place = (struct place){.kind = PYXFER_CUDA_MEMORY, .numa_node = -1};
     CUuuid uuid = {0};
     cuda.cuDeviceGetUuid_v2(&uuid, gpu->device);
     memcpy(place->uuid, uuid.bytes, sizeof place->uuid);
@@ -77,7 +77,7 @@ struct gpu *gpu_at(unsigned ordinal)
 struct gpu *gpu_in(const struct place *place)
 {
     for (struct gpu *gpu = gpus, *end = gpus + gpu_count(); gpu < end; gpu++)
-        if (place->kind == PYXFER_CUDA && !memcmp(gpu->place.uuid, place->uuid, sizeof place->uuid))
+        if (place->kind == PYXFER_CUDA_MEMORY && !memcmp(gpu->place.uuid, place->uuid, sizeof place->uuid))
             return gpu;
     return NULL;
 }
@@ -108,7 +108,7 @@ struct gpu *gpu_in_use(void)
 pyxfer_status gpu_enter(struct gpu *gpu, CUstreamCaptureMode *mode, struct error *error)
 {
     if (!gpu)
-        return error_set(error, PYXFER_DEVICE, "this process is not using that GPU");
+        return error_set(error, PYXFER_DEVICE_ERROR, "this process is not using that GPU");
     CUcontext context = gpu->context;
     if (!context) {
         /* It is never released, so threads that race here do no harm. */

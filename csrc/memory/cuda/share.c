@@ -47,7 +47,7 @@ pyxfer_status share_export(const struct memory *memory, struct share *share, str
     if (cuda_check(result, "find the memory's allocation", error))
         return error->status;
     if (has_handle && first != last)
-        return error_set(error, PYXFER_DEVICE,
+        return error_set(error, PYXFER_DEVICE_ERROR,
                          "the region spans several allocations: register each by itself");
     share->sharing = has_handle ? SHARED_BY_HANDLE : SHARED_BY_CHUNKS;
     if (has_handle)
@@ -173,7 +173,7 @@ pyxfer_status import_check_sample(const struct import *import, struct copier *co
         copier_add(copier, to + length - half, from + length - half, half);
     if (copier_finish(copier) && !memcmp(copier->buffer, sample->bytes, length))
         return PYXFER_OK;
-    return error_set(error, PYXFER_DEVICE,
+    return error_set(error, PYXFER_DEVICE_ERROR,
                      "GPU %s reads wrong bytes from the peer's GPU: check the host's IOMMU and "
                      "PCIe ACS settings",
                      copier->gpu->place.pci);

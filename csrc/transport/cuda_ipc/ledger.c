@@ -42,7 +42,7 @@ void ledger_close(struct ledger *ledger, const struct error *failure)
         end_debt(ledger, debt);
     LIST_EACH (debt, &ledger->recalled_debts, struct debt, link)
         end_debt(ledger, debt);
-    if (failure->status == PYXFER_DEVICE) {
+    if (failure->status == PYXFER_DEVICE_ERROR) {
         struct note note = {.kind = NOTE_REFUSAL};
         text_copy(note.reason, sizeof note.reason, failure->message);
         note_send(ledger->account->socket, &note, -1);
@@ -82,7 +82,7 @@ static pyxfer_status act_on(struct ledger *ledger, const struct note *note, int 
     if (note->kind == NOTE_LEND && !debt)
         return borrow(ledger, note, error);
     if (note->kind == NOTE_CHUNK && debt)
-        return fd < 0 ? error_set(error, PYXFER_DEVICE,
+        return fd < 0 ? error_set(error, PYXFER_DEVICE_ERROR,
                                   "cannot take the peer's GPU memory: raise `ulimit -n`")
                       : import_chunk(&debt->import, fd, note->number, error);
     if (note->kind == NOTE_RECALL && debt) {
@@ -93,7 +93,7 @@ static pyxfer_status act_on(struct ledger *ledger, const struct note *note, int 
     if (note->kind == NOTE_RETURN)
         return account_take_back(ledger->account, note->id, error);
     if (note->kind == NOTE_REFUSAL)
-        return error_set(error, PYXFER_DEVICE, "the peer says: %.*s", (int)sizeof note->reason,
+        return error_set(error, PYXFER_DEVICE_ERROR, "the peer says: %.*s", (int)sizeof note->reason,
                          note->reason);
     return ipc_violation(error, "an unexpected note");
 }

@@ -62,10 +62,10 @@ static int ipc_wake(struct pipe *pipe, bool signalled)
 static void remember_refusal(struct ipc_pipe *self)
 {
     struct error why = self->pipe.error;
-    pyxfer_status status = why.status == PYXFER_DEVICE ? PYXFER_DEVICE : PYXFER_PENDING;
+    pyxfer_status status = why.status == PYXFER_DEVICE_ERROR ? PYXFER_DEVICE_ERROR : PYXFER_PENDING;
     for (unsigned turn = 0; turn < TURNS_TO_EMPTY_SOCKET && status == PYXFER_PENDING; turn++)
         status = ledger_exchange(&self->ledger, &why);
-    if (status != PYXFER_DEVICE)
+    if (status != PYXFER_DEVICE_ERROR)
         return;
     pthread_mutex_lock(&self->home->lender.lock);
     *self->refusal = (struct refusal){clock_now(), why};

@@ -133,7 +133,7 @@ static unsigned ipc_cost(struct transport *transport, const struct plan *plan, s
                          const struct memory *local, const struct remote_memory *remote)
 {
     (void)transport, (void)path;
-    if (!local->place.shareable || !remote->place.shareable || remote->place.kind != PYXFER_CUDA)
+    if (!local->place.shareable || !remote->place.shareable || remote->place.kind != PYXFER_CUDA_MEMORY)
         return COST_IMPOSSIBLE;
     const struct gpu *ours = gpu_in(&local->place), *theirs = gpu_in(&remote->place);
     /* Within a process, access between GPUs is the application's to switch on. A GPU that
@@ -177,7 +177,7 @@ static pyxfer_status ipc_attend(struct transport *transport, int fd, struct pipe
 static pyxfer_status ipc_attach(struct transport *transport, struct memory *memory,
                                 struct error *error)
 {
-    if (memory->place.kind != PYXFER_CUDA)
+    if (memory->place.kind != PYXFER_CUDA_MEMORY)
         return PYXFER_OK;
     struct ipc *ipc = ipc_of(transport);
     struct lendable lendable = {.id = ++ipc->exports};

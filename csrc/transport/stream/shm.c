@@ -83,7 +83,7 @@ static unsigned shm_cost(struct transport *transport, const struct plan *plan, s
                          const struct memory *local, const struct remote_memory *remote)
 {
     (void)transport, (void)plan, (void)path;
-    return local->place.kind == PYXFER_HOST && remote->place.kind == PYXFER_HOST
+    return local->place.kind == PYXFER_HOST_MEMORY && remote->place.kind == PYXFER_HOST_MEMORY
                ? COST_SHARED_MEMORY
                : COST_STAGED;
 }

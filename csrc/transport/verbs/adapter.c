@@ -93,7 +93,7 @@ enum distance adapter_distance(const struct verbs *verbs, const struct adapter *
 {
     const struct topology *topology = &verbs->topology;
     struct location location = {.number = place->numa_node, .position.numa_node = place->numa_node};
-    if (place->kind == PYXFER_CUDA) {
+    if (place->kind == PYXFER_CUDA_MEMORY) {
         for (size_t i = 0; i < topology->location_count; i++) {
             const char *pci = position_pci(&topology->locations[i].position);
             if (pci && !strncmp(pci, place->pci, sizeof place->pci))

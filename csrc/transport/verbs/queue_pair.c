@@ -116,7 +116,7 @@ pyxfer_status queue_pair_open(struct rail *rail, struct error *error)
     errno = ibv->modify_qp(rail->qp, &attributes,
                            IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS);
     if (errno)
-        return error_set(error, PYXFER_DEVICE,
+        return error_set(error, PYXFER_DEVICE_ERROR,
                          "%s cannot start a queue pair (%m): check the setting `rdma_pkey_index`",
                          name);
     errno = rail_post_receives(rail, rail->receive_depth);

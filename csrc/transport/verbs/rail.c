@@ -26,7 +26,7 @@ static const struct ibv_context_ops *calls(const struct rail *rail)
 
 static int give_up(struct rail *rail, const char *reason)
 {
-    error_set(&rail->pipe.error, PYXFER_DEVICE, "%s: %s", rail->local.name, reason);
+    error_set(&rail->pipe.error, PYXFER_DEVICE_ERROR, "%s: %s", rail->local.name, reason);
     return -1;
 }
 
@@ -73,7 +73,7 @@ static const char *explain_status(const struct rail *rail, int status)
 static int report_completion(struct rail *rail, const struct ibv_wc *completion)
 {
     if (!rail_check(rail))
-        error_set(&rail->pipe.error, PYXFER_DEVICE, "%s: %s (status %d, vendor code %#x)",
+        error_set(&rail->pipe.error, PYXFER_DEVICE_ERROR, "%s: %s (status %d, vendor code %#x)",
                   rail->local.name, explain_status(rail, completion->status), completion->status,
                   completion->vendor_err);
     return -1;

@@ -49,7 +49,7 @@ static void explain_host_refusal(struct job *job, int number)
     if (memlock_blame(number, need, &job->error))
         return;
     errno = number;
-    error_set(&job->error, PYXFER_DEVICE, "%s cannot register %zu bytes (%m)%s",
+    error_set(&job->error, PYXFER_DEVICE_ERROR, "%s cannot register %zu bytes (%m)%s",
               registration->verbs->adapters[job->adapter].nic->name, length,
               number == EFAULT ? ": a NIC cannot pin a file's pages for writing, and read-only "
                                  "pages must be registered as read-only"
@@ -165,7 +165,7 @@ static void try_gpu_route(struct job *job, enum route route)
     bool by_dmabuf = route == ROUTE_DMABUF;
     int failure = 0;
     if (by_dmabuf && verbs->adapters[job->adapter].nic->dmabuf != DMABUF_YES) {
-        error_set(&why, PYXFER_DEVICE,
+        error_set(&why, PYXFER_DEVICE_ERROR,
                   "the NIC takes no dma-buf (that needs Linux 5.12, rdma-core 34 and its driver's "
                   "support)");
     } else if (by_dmabuf && registration->dmabuf < 0) {
@@ -173,30 +173,30 @@ static void try_gpu_route(struct job *job, enum route route)
     } else if ((failure = register_chunks(job, by_dmabuf ? registration->dmabuf : -1))) {
         errno = failure;
         if (by_dmabuf)
-            error_set(&why, PYXFER_DEVICE, "the NIC refuses the dma-buf (%m)");
+            error_set(&why, PYXFER_DEVICE_ERROR, "the NIC refuses the dma-buf (%m)");
         else if (verbs->topology.peer_memory)
-            error_set(&why, PYXFER_DEVICE, "%s refuses the memory (%m)",
+            error_set(&why, PYXFER_DEVICE_ERROR, "%s refuses the memory (%m)",
                       verbs->topology.peer_memory);
         else
-            error_set(&why, PYXFER_DEVICE,
+            error_set(&why, PYXFER_DEVICE_ERROR,
                       "no peer-memory module is loaded (%m): run `modprobe nvidia-peermem`");
     } else if (!prove_gpu(job)) {
         release_mrs(&verbs->ibv, job_mrs(registration, job), registration->attachment->chunk_count);
-        error_set(&why, PYXFER_DEVICE,
+        error_set(&why, PYXFER_DEVICE_ERROR,
                   "the NIC cannot reach the GPU by %s: check the IOMMU and PCIe ACS",
                   by_dmabuf ? "dma-buf" : "peer memory");
     } else {
         job->route = route;
         return;
     }
-    job->error.status = PYXFER_DEVICE;
+    job->error.status = PYXFER_DEVICE_ERROR;
     text_append(job->error.message, sizeof job->error.message, "; ", why.message);
 }
 
 static void *run_job(void *argument)
 {
     struct job *job = argument;
-    if (job->registration->memory->place.kind == PYXFER_HOST) {
+    if (job->registration->memory->place.kind == PYXFER_HOST_MEMORY) {
         register_host(job);
     } else if (job->registration->wanted == ROUTE_STAGED) {
         error_set(&job->error, PYXFER_OK, "the setting `rdma_gpu_route` asks for it");
@@ -299,10 +299,10 @@ static pyxfer_status accept_staging(const struct registration *registration, con
 {
     struct verbs *verbs = registration->verbs;
     const char *transports = verbs->transport.context.settings->transports;
-    bool on_gpu = registration->memory->place.kind != PYXFER_HOST;
+    bool on_gpu = registration->memory->place.kind != PYXFER_HOST_MEMORY;
     if (on_gpu && registration->wanted)
         return error_set(
-            error, PYXFER_DEVICE,
+            error, PYXFER_DEVICE_ERROR,
             "the setting `rdma_gpu_route` names a route that fails on %s, where `auto` "
             "would find another: %s",
             verbs->adapters[job->adapter].nic->name, job->error.message);
@@ -318,7 +318,7 @@ static pyxfer_status accept_staging(const struct registration *registration, con
 
 static pyxfer_status register_everywhere(struct registration *registration, struct error *error)
 {
-    if (registration->memory->place.kind == PYXFER_HOST)
+    if (registration->memory->place.kind == PYXFER_HOST_MEMORY)
         run_jobs(registration);
     else
         register_gpu(registration);

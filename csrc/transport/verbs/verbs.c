@@ -71,7 +71,7 @@ static pyxfer_status start(struct verbs *verbs, struct error *error)
     adapters_open(verbs);
     for (size_t i = 0; i < topology->nic_count; i++)
         if (topology->nics[i].named && !topology->nics[i].used)
-            return error_set(error, PYXFER_DEVICE, "the setting `devices` names %s, but %s",
+            return error_set(error, PYXFER_DEVICE_ERROR, "the setting `devices` names %s, but %s",
                              topology->nics[i].name, topology->nics[i].reason);
     if (!verbs->adapter_count)
         return explain_no_nic(topology, error);
