@@ -59,8 +59,8 @@ typedef enum pyxfer_status {
     PYXFER_SENDER_FAILED = 17,   /* a transfer that an arrival waits for has failed */
     PYXFER_NO_PATH = 18,         /* no allowed transport works */
     PYXFER_NO_MEMORY = 19,
-    PYXFER_SYSTEM_ERROR = 20,       /* the operating system refused */
-    PYXFER_DEVICE_ERROR = 21,       /* a GPU or a NIC refused */
+    PYXFER_SYSTEM_ERROR = 20, /* the operating system refused */
+    PYXFER_DEVICE_ERROR = 21, /* a GPU or a NIC refused */
     PYXFER_STILL_MAPPED = 22, /* unregistered, but a peer still maps it: do not free it yet */
     PYXFER_CLOSED = 23        /* the engine or the peer handle is closed */
 } pyxfer_status;

@@ -32,7 +32,9 @@ class _Described:
         self.address: int = info.address
         self.nbytes: int = info.length
         self.access: Access = _ACCESS[info.access & _REMOTE]
-        self.memory: Literal["host", "cuda"] = "cuda" if info.memory == lib.PYXFER_CUDA_MEMORY else "host"
+        self.memory: Literal["host", "cuda"] = (
+            "cuda" if info.memory == lib.PYXFER_CUDA_MEMORY else "host"
+        )
 
     def __repr__(self) -> str:
         return (

@@ -27,7 +27,8 @@ pyxfer_status error_from_errno(struct error *error, const char *format, ...)
     vsnprintf(action, sizeof action, format, arguments);
     va_end(arguments);
     errno = number;
-    return error_set(error, number == ENOMEM ? PYXFER_NO_MEMORY : PYXFER_SYSTEM_ERROR, "%s: %m", action);
+    return error_set(error, number == ENOMEM ? PYXFER_NO_MEMORY : PYXFER_SYSTEM_ERROR, "%s: %m",
+                     action);
 }
 
 const char *status_name(pyxfer_status status)

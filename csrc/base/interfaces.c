@@ -82,9 +82,9 @@ pyxfer_status interface_outward(int family, struct interface *interface, struct 
         }
     }
     freeifaddrs(all);
-    return best >= 0
-               ? PYXFER_OK
-               : error_set(error, PYXFER_SYSTEM_ERROR, "no network interface is up with an address");
+    return best >= 0 ? PYXFER_OK
+                     : error_set(error, PYXFER_SYSTEM_ERROR,
+                                 "no network interface is up with an address");
 }
 
 static const uint8_t *host_bytes(const struct sockaddr_storage *address, int family)

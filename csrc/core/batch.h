@@ -45,6 +45,8 @@ static inline size_t batch_run_count(const struct batch *batch)
 pyxfer_status batch_from_list(struct batch *batch, const pyxfer_list *list, struct error *error);
 pyxfer_status batch_from_grid(struct batch *batch, const pyxfer_grid *grid, struct error *error);
 void batch_free(struct batch *batch);
+/* Also lets go of their regions. */
+void runs_free(struct writer *runs);
 
 struct resolver {
     enum side side;

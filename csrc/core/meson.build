@@ -19,6 +19,7 @@ c_sources += files(
   'registry.c',
   'report.c',
   'request.c',
+  'resolve.c',
   'route.c',
   'schedule.c',
   'serve.c',

@@ -90,9 +90,9 @@ static void follow_device(struct transfer *transfer, const struct place *place, 
     if (engine_begin_slow_call(engine, &error))
         return; /* closing has ended the transfer */
     transfer->handle.references++;
-    pyxfer_status status = device_after(engine->devices, place->kind == PYXFER_HOST_MEMORY ? NULL : place,
-                                        transfer->flags & PYXFER_AFTER_EVENT, after,
-                                        device_is_ready, transfer, &error);
+    pyxfer_status status = device_after(
+        engine->devices, place->kind == PYXFER_HOST_MEMORY ? NULL : place,
+        transfer->flags & PYXFER_AFTER_EVENT, after, device_is_ready, transfer, &error);
     if (status != PYXFER_PENDING)
         device_is_ready(transfer, status ? &error : NULL);
     engine_end_slow_call(engine);

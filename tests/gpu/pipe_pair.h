@@ -65,9 +65,9 @@ static ssize_t move(struct pipe *pipe, const struct memory *memory, struct iovec
 
 static void open_pipes(void)
 {
-    char name[RING_ADDRESS_SIZE], byte = 0;
+    char name[RENDEZVOUS_NAME_SIZE], byte = 0;
     int listener = -1;
-    MUST(!ring_listen(name, &listener, &failure));
+    MUST(!rendezvous_listen(name, &listener, &failure));
     MUST(!ipc_dial(&home, name, &refusal, &sender, &failure));
     MUST(!ipc_accept(&home, listener, &receiver, &failure) && receiver);
     socket_close(listener);

@@ -65,6 +65,7 @@ pyxfer_status cuda_check(CUresult result, const char *action, struct error *erro
         return PYXFER_OK;
     const char *name = NULL;
     cuda.cuGetErrorName(result, &name);
-    error_set(error, PYXFER_DEVICE_ERROR, "cannot %s: %s (%u)", action, name ? name : "error", result);
+    error_set(error, PYXFER_DEVICE_ERROR, "cannot %s: %s (%u)", action, name ? name : "error",
+              result);
     return PYXFER_DEVICE_ERROR;
 }

@@ -77,7 +77,8 @@ struct gpu *gpu_at(unsigned ordinal)
 struct gpu *gpu_in(const struct place *place)
 {
     for (struct gpu *gpu = gpus, *end = gpus + gpu_count(); gpu < end; gpu++)
-        if (place->kind == PYXFER_CUDA_MEMORY && !memcmp(gpu->place.uuid, place->uuid, sizeof place->uuid))
+        if (place->kind == PYXFER_CUDA_MEMORY &&
+            !memcmp(gpu->place.uuid, place->uuid, sizeof place->uuid))
             return gpu;
     return NULL;
 }

@@ -93,8 +93,8 @@ static pyxfer_status act_on(struct ledger *ledger, const struct note *note, int 
     if (note->kind == NOTE_RETURN)
         return account_take_back(ledger->account, note->id, error);
     if (note->kind == NOTE_REFUSAL)
-        return error_set(error, PYXFER_DEVICE_ERROR, "the peer says: %.*s", (int)sizeof note->reason,
-                         note->reason);
+        return error_set(error, PYXFER_DEVICE_ERROR, "the peer says: %.*s",
+                         (int)sizeof note->reason, note->reason);
     return ipc_violation(error, "an unexpected note");
 }
 

@@ -18,7 +18,7 @@ enum { RING_LISTENER, ORPHANS, LISTENERS };
 struct ipc {
     struct transport transport;
     struct pipe_home home;
-    char name[RING_ADDRESS_SIZE];
+    char name[RENDEZVOUS_NAME_SIZE];
     _Atomic uint64_t exports;
     _Atomic bool has_warned;
 };
@@ -26,7 +26,7 @@ struct ipc {
 struct ipc_plan {
     struct plan plan;
     struct path path;
-    char name[RING_ADDRESS_SIZE];
+    char name[RENDEZVOUS_NAME_SIZE];
     bool same_process;
     struct refusal refusal;
 };
@@ -69,7 +69,7 @@ static pyxfer_status ipc_open(const struct transport_context *context, struct tr
     ipc->home = (struct pipe_home){.devices = context->devices, .slot = context->slot};
     if (!lender_open(&ipc->home.lender, error)) {
         ipc->transport.listeners[ORPHANS] = ipc->home.lender.orphans;
-        if (!ring_listen(ipc->name, &ipc->transport.listeners[RING_LISTENER], error)) {
+        if (!rendezvous_listen(ipc->name, &ipc->transport.listeners[RING_LISTENER], error)) {
             *transport = &ipc->transport;
             return PYXFER_OK;
         }
@@ -89,7 +89,7 @@ static void ipc_close(struct transport *transport)
 static void ipc_offer(struct transport *transport, struct writer *offer)
 {
     put_u64(offer, process_token());
-    ring_write_offer(ipc_of(transport)->name, offer);
+    rendezvous_write_offer(ipc_of(transport)->name, offer);
 }
 
 static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
@@ -104,7 +104,7 @@ static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
     *plan = (struct ipc_plan){.plan = {1, &plan->path},
                               .path = {.variants = 1, .local_name = "gpu", .remote_name = "gpu"},
                               .same_process = get_u64(&reader) == process_token()};
-    if (ring_read_offer(&reader, plan->name, error)) {
+    if (rendezvous_read_offer(&reader, plan->name, error)) {
         free(plan);
         return error->status;
     }
@@ -133,7 +133,8 @@ static unsigned ipc_cost(struct transport *transport, const struct plan *plan, s
                          const struct memory *local, const struct remote_memory *remote)
 {
     (void)transport, (void)path;
-    if (!local->place.shareable || !remote->place.shareable || remote->place.kind != PYXFER_CUDA_MEMORY)
+    if (!local->place.shareable || !remote->place.shareable ||
+        remote->place.kind != PYXFER_CUDA_MEMORY)
         return COST_IMPOSSIBLE;
     const struct gpu *ours = gpu_in(&local->place), *theirs = gpu_in(&remote->place);
     /* Within a process, access between GPUs is the application's to switch on. A GPU that

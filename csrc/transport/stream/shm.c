@@ -8,12 +8,12 @@
 
 struct shm {
     struct transport transport;
-    char name[RING_ADDRESS_SIZE];
+    char name[RENDEZVOUS_NAME_SIZE];
 };
 
 struct shm_plan {
     struct plan plan;
-    char name[RING_ADDRESS_SIZE];
+    char name[RENDEZVOUS_NAME_SIZE];
     struct path paths[MAX_LANES];
 };
 
@@ -25,7 +25,7 @@ static pyxfer_status shm_transport_open(const struct transport_context *context,
         return error_no_memory(error);
     shm->transport =
         (struct transport){.ops = &shm_transport, .context = *context, .listener_count = 1};
-    if (ring_listen(shm->name, shm->transport.listeners, error)) {
+    if (rendezvous_listen(shm->name, shm->transport.listeners, error)) {
         free(shm);
         return error->status;
     }
@@ -48,7 +48,7 @@ static uint8_t lanes_for(const struct transport *transport)
 static void shm_offer(struct transport *transport, struct writer *offer)
 {
     put_u8(offer, lanes_for(transport));
-    ring_write_offer(CONTAINER_OF(transport, struct shm, transport)->name, offer);
+    rendezvous_write_offer(CONTAINER_OF(transport, struct shm, transport)->name, offer);
 }
 
 static pyxfer_status shm_plan(struct transport *transport, struct bytes offer,
@@ -62,7 +62,7 @@ static pyxfer_status shm_plan(struct transport *transport, struct bytes offer,
     struct reader reader = reader_of(offer);
     uint8_t lanes = get_u8(&reader);
     reader.failed |= !lanes;
-    if (ring_read_offer(&reader, plan->name, error)) {
+    if (rendezvous_read_offer(&reader, plan->name, error)) {
         free(plan);
         return error->status;
     }

@@ -208,7 +208,8 @@ unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t 
         return COST_IMPOSSIBLE;
     /* Host memory that no NIC has registered takes the ring on every rail alike. */
     const struct attachment *attachment = local->attachments[transport->context.slot];
-    bool here_matters = local->place.kind != PYXFER_HOST_MEMORY || (attachment && attachment->is_direct);
+    bool here_matters =
+        local->place.kind != PYXFER_HOST_MEMORY || (attachment && attachment->is_direct);
     bool there_matters = remote->place.kind != PYXFER_HOST_MEMORY || there.is_direct;
     bool staged = (here_matters && !region_mrs(verbs, local, path->local_end)) ||
                   (there_matters && !there.rkeys);
