@@ -3,10 +3,14 @@
  * pyxfer: batched reads and writes between the registered memory of processes.
  *
  * Errors. A call that can fail returns a pyxfer_status, and pyxfer_last_error() then has the full
- * message. Outputs come last and are written only on success.
+ * message. Besides the errors that it lists, any may give INVALID, NO_MEMORY or CLOSED. Outputs
+ * are written only on success.
  *
  * Threads. Any call may be made from any thread at any time, except that a *_free call must be the
  * last use of its handle. In a forked child, inherited handles give PYXFER_CLOSED.
+ * A call that fences or ends work (unregister, disconnect, cancel, revoke, close, and free of what
+ * is not final) waits until the memory is left alone: up to 0.2 s if a peer is frozen, and with GPU
+ * memory up to the setting `gpu_unmap_timeout`.
  *
  * Ownership. Arguments are copied before a call returns. Handles may be freed in any order.
  *
@@ -81,15 +85,17 @@ void pyxfer_free(void *memory);
 
 /* Starts an engine. `settings` is NULL, or "name", "value" pairs that end with NULL. A setting
  * that is not given is read from the variable PYXFER_<NAME>, or else has its default.
- * Errors: INVALID, NO_PATH (no allowed transport works here), SYSTEM_ERROR. */
+ * Errors: NO_PATH (no allowed transport works here), LIMIT, SYSTEM_ERROR. */
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine);
 
-/* Cancels all transfers, disconnects all peers, unregisters all regions and stops the threads.
- * Afterwards no byte lands here. Handles stay valid, and give PYXFER_CLOSED. May be repeated.
+/* Ends all transfers as PYXFER_CLOSED, disconnects all peers, unregisters all regions and stops the
+ * threads. Afterwards no byte lands here. Handles stay valid: counters, final statuses and the
+ * descriptions of peers and transfers can still be read. May be repeated.
  * Errors: STILL_MAPPED (it is closed, but do not free the GPU memory that was registered). */
 pyxfer_status pyxfer_engine_close(pyxfer_engine *engine);
 
-/* Closes the engine and gives up the handle. NULL is allowed. */
+/* Closes the engine and gives up the handle. NULL is allowed. With GPU memory still registered,
+ * call pyxfer_engine_close() first, for its status. */
 void pyxfer_engine_free(pyxfer_engine *engine);
 
 /* The "host:port" that peers connect to, and the name, which by default is that address.
@@ -117,9 +123,10 @@ typedef struct pyxfer_region_info {
     char name[256]; /* empty if it has none */
 } pyxfer_region_info;
 
-/* Registers host or GPU memory, which must stay allocated until it is unregistered. `name` may be
- * NULL. `access` holds pyxfer_access bits; with no REMOTE bit, peers never hear of the region.
- * Errors: INVALID, EXISTS, OVERLAP, LIMIT, DEVICE_ERROR. */
+/* Registers host or GPU memory, all of which must stay mapped as it is until it is unregistered.
+ * `name` may be NULL. `access` holds pyxfer_access bits; with no REMOTE bit, peers never hear of
+ * the region. Memory that is mapped read-only gains PYXFER_READ_ONLY.
+ * Errors: DENIED (such memory with REMOTE_WRITE), EXISTS, OVERLAP, LIMIT, DEVICE_ERROR. */
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region);
 
@@ -145,18 +152,19 @@ typedef struct pyxfer_peer_info {
 
 /* Makes a handle for the engine at "host:port", and starts to connect without waiting. Transfers
  * wait for the connection, and make a new one after it is lost; pyxfer_notify() tests it. Unless
- * `name` is NULL, an engine with another name is refused. Errors: INVALID. */
+ * `name` is NULL, an engine with another name is refused. Errors: LIMIT. */
 pyxfer_status pyxfer_connect(pyxfer_engine *engine, const char *address, const char *name,
                              pyxfer_peer **peer);
 
-/* Sets the address for later connections, for a peer that has moved. Errors: INVALID. */
+/* Sets the address for later connections, for a peer that has moved. */
 pyxfer_status pyxfer_peer_set_address(pyxfer_peer *peer, const char *address);
 
 /* Describes the peer as last heard from. */
 pyxfer_status pyxfer_peer_describe(pyxfer_peer *peer, pyxfer_peer_info *info);
 
-/* Looks a region up in the peer's table as last heard, which a finished pyxfer_notify() brings up
- * to date: by name, or the lowest one that starts at or above `address`. Errors: NOT_FOUND. */
+/* Looks a region up by name, or the lowest that starts at or above `address`, in our copy of the
+ * peer's table. That is empty while there is no connection, and a finished pyxfer_notify() brings
+ * it up to date. Errors: NOT_FOUND. */
 pyxfer_status pyxfer_peer_find_region(pyxfer_peer *peer, const char *name,
                                       pyxfer_region_info *info);
 pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address,
@@ -174,15 +182,16 @@ pyxfer_status pyxfer_disconnect(pyxfer_engine *engine, const char *name);
 
 /* -------------------------------------------------------------------------------- transfers */
 
-typedef enum pyxfer_direction { PYXFER_READ = 0, PYXFER_WRITE = 1 } pyxfer_direction;
+/* No value is also a pyxfer_access, so one given for the other is refused. */
+typedef enum pyxfer_direction { PYXFER_READ = 8, PYXFER_WRITE = 16 } pyxfer_direction;
 
-typedef enum pyxfer_flag {
-    PYXFER_HAS_REQUEST = 1,  /* move nothing until the peer expects `request` */
-    PYXFER_MORE = 2,         /* this sender has more transfers for `request` to come */
-    PYXFER_UNREGISTERED = 4, /* absolute local addresses need not be registered */
-    PYXFER_AFTER_STREAM = 8, /* start after the work now queued on the CUstream `after` */
-    PYXFER_AFTER_EVENT = 16  /* start after the CUevent `after`, as it is now recorded */
-} pyxfer_flag;
+typedef enum pyxfer_transfer_flag {
+    PYXFER_HAS_REQUEST = 1,        /* move nothing until the peer expects `request` */
+    PYXFER_MORE = 2,               /* this sender has more transfers for `request` to come */
+    PYXFER_ALLOW_UNREGISTERED = 4, /* absolute local addresses need not be registered */
+    PYXFER_AFTER_STREAM = 8,       /* start after the work now queued on the CUstream `after` */
+    PYXFER_AFTER_EVENT = 16        /* start after the CUevent `after`, as it is now recorded */
+} pyxfer_transfer_flag;
 
 typedef struct pyxfer_transfer_info {
     size_t size;
@@ -194,19 +203,19 @@ typedef struct pyxfer_transfer_info {
     char transports[32]; /* a comma list of those that carried it */
 } pyxfer_transfer_info;
 
-typedef struct pyxfer_options {
+typedef struct pyxfer_transfer_options {
     size_t size;
-    uint32_t flags; /* pyxfer_flag bits */
+    uint32_t flags; /* pyxfer_transfer_flag bits */
     double timeout; /* the deadline, from now; 0 takes the engine's `timeout` setting */
     double wait;    /* like a pyxfer_wait() this long straight after submitting, but quicker */
     uint64_t request;
     const void *notification; /* delivered once every byte has arrived; NULL for none */
     size_t notification_length;
     uint64_t after;
-    /* Unless this is NULL, a transfer that succeeds within `wait` is described there, and its
-     * handle is NULL. That saves two calls in a language where calls are dear. */
+    /* NULL, or a struct with its size set. A transfer that succeeds within `wait` is described
+     * there, and gets NULL for a handle. That saves two calls in a language where they are dear. */
     pyxfer_transfer_info *result;
-} pyxfer_options;
+} pyxfer_transfer_options;
 
 /* Piece i is local_offsets[i] in `local`, remote_offsets[i] in `remote`, and lengths[i] bytes. */
 typedef struct pyxfer_list {
@@ -238,21 +247,22 @@ typedef struct pyxfer_grid {
 
 /* Each of these starts a transfer: of one piece, a list or a grid. `options` may be NULL.
  * A call either fails at once and moves nothing, or gives a handle that ends by its deadline and
- * must be freed. What is wrong on this side fails at once: INVALID, OUT_OF_RANGE, DENIED, STALE,
- * LIMIT, BUSY. What concerns the peer, its regions included, is the transfer's status. */
+ * must be freed (but see `result`). What is wrong on this side fails at once: OUT_OF_RANGE, DENIED,
+ * STALE, LIMIT, BUSY, DEVICE_ERROR. What concerns the peer, its regions included, is the transfer's
+ * status. */
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
                             uint64_t local_offset, pyxfer_region remote, uint64_t remote_offset,
-                            uint64_t length, const pyxfer_options *options,
+                            uint64_t length, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer);
 pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
-                                 const pyxfer_list *list, const pyxfer_options *options,
+                                 const pyxfer_list *list, const pyxfer_transfer_options *options,
                                  pyxfer_transfer **transfer);
 pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
-                                 const pyxfer_grid *grid, const pyxfer_options *options,
+                                 const pyxfer_grid *grid, const pyxfer_transfer_options *options,
                                  pyxfer_transfer **transfer);
 
 /* Starts a transfer of no bytes: one round trip, with the notification if `options` has one. */
-pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_options *options,
+pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer);
 
 /* Waits up to `timeout` (0 polls, a negative value has no limit) and returns the transfer's
@@ -265,10 +275,10 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
                               size_t *index);
 
 /* Ends an outgoing transfer and returns its final status, which is PYXFER_CANCELLED unless it
- * had ended already. On return the engine is done with the local memory. */
+ * had ended already. On return the engine is done with the local memory. An arrival is INVALID. */
 pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer);
 
-/* Gives a transfer's size, timing and path so far. */
+/* Gives a transfer's size, timing and path so far. Of an arrival, only `status` and `elapsed`. */
 pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info);
 
 /* Cancels a transfer or revokes an arrival, and gives up the handle. NULL is allowed. */
@@ -280,7 +290,7 @@ void pyxfer_transfer_free(pyxfer_transfer *transfer);
  * succeeds when `senders` transfers without PYXFER_MORE, and all that came before them, have
  * succeeded. It fails as soon as one of them fails or its sender is lost, or after `timeout`
  * (0 takes the engine's setting). Once it is final, no byte lands under the grant.
- * Errors: INVALID, EXISTS. */
+ * Errors: EXISTS. */
 pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t senders,
                             double timeout, pyxfer_transfer **arrival);
 
@@ -315,7 +325,8 @@ pyxfer_status pyxfer_event_fd(pyxfer_engine *engine, pyxfer_queue queue, int *fd
  * Freeing the transfer takes the tag off again. Errors: EXISTS (it is being watched). */
 pyxfer_status pyxfer_watch(pyxfer_transfer *transfer, uint64_t tag);
 
-/* Takes the oldest tag, without waiting. Returns PYXFER_PENDING if there is none. */
+/* Takes the oldest tag, without waiting. With none, returns PYXFER_PENDING, or after closing
+ * PYXFER_CLOSED. */
 pyxfer_status pyxfer_next_completion(pyxfer_engine *engine, uint64_t *tag);
 
 typedef struct pyxfer_log_record {
@@ -325,7 +336,7 @@ typedef struct pyxfer_log_record {
 } pyxfer_log_record;
 
 /* With the setting log=queue, takes the oldest log record, without waiting, even after closing.
- * Returns PYXFER_PENDING if there is none. */
+ * With none, returns PYXFER_PENDING, or after closing PYXFER_CLOSED. */
 pyxfer_status pyxfer_next_log(pyxfer_engine *engine, pyxfer_log_record *record);
 
 /* ---------------------------------------------------------------------- counters and reports */

@@ -205,7 +205,7 @@ class Engine:
         return _native.take_json(lib.pyxfer_engine_report, self._handle)
 
     def close(self) -> None:
-        """Cancel all transfers and withdraw all regions. On return no byte lands here."""
+        """End all transfers, as closed, and withdraw all regions. On return no byte lands here."""
         self._core.close()
         self._finalizer.detach()
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pyxfer._native import ffi
 
-_OPTIONS, _OPTIONS_SIZE = ffi.typeof("pyxfer_options *"), ffi.sizeof("pyxfer_options")
-_INFO, _INFO_SIZE = ffi.typeof("pyxfer_transfer_info *"), ffi.sizeof("pyxfer_transfer_info")
+_OPTIONS, _INFO = ffi.typeof("pyxfer_transfer_options *"), ffi.typeof("pyxfer_transfer_info *")
+_OPTIONS_SIZE, _INFO_SIZE = ffi.sizeof(_OPTIONS.item), ffi.sizeof(_INFO.item)
 _OUT = ffi.typeof("pyxfer_transfer **")
 
 #: pack_piece(frame.words, 0, local key, local offset, remote key, remote offset, length)

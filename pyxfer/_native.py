@@ -113,6 +113,8 @@ def encode(value: str, what: str) -> bytes:
 
 def unsigned(value: Any, what: str, bits: int = 64) -> int:
     try:
+        if isinstance(value, bool):
+            raise TypeError
         number = operator.index(value)
     except TypeError:
         raise errors.InvalidTypeError(

@@ -1,4 +1,4 @@
-"""The options of a transfer, from keyword arguments to a pyxfer_options."""
+"""The options of a transfer, from keyword arguments to a pyxfer_transfer_options."""
 
 import sys
 from collections.abc import Collection
@@ -45,7 +45,7 @@ def fill(
     after: object = None,
     **unknown: object,
 ) -> object:
-    """Set the members of a pyxfer_options. Returns the buffer that it then points to."""
+    """Set the members of a pyxfer_transfer_options. Returns the buffer that it then points to."""
     if unknown:
         known = ", ".join(Options.__annotations__)
         raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")

@@ -27,7 +27,7 @@ _READ, _WRITE = lib.PYXFER_READ, lib.PYXFER_WRITE
 _LIST, _LIST_SIZE = ffi.typeof("pyxfer_list *"), ffi.sizeof("pyxfer_list")
 _GRID, _GRID_SIZE = ffi.typeof("pyxfer_grid *"), ffi.sizeof("pyxfer_grid")
 _FIELDS = ffi.typeof("pyxfer_field[]")
-_new, _submit_grid = ffi.new, lib.pyxfer_submit_grid
+_new, _submit_piece = ffi.new, lib.pyxfer_submit_grid
 _spare_frames: list[PieceFrame] = []  # at most one for each thread that ever overlapped
 
 
@@ -225,8 +225,12 @@ class Peer:
         streak, habit.streak = habit.streak, 0
         frame = Frame(wait=HABIT_WAIT if streak >= HABIT_AFTER else 0)
         _notification = fill(frame.options, gpus, **options) if options or gpus else None
-        if status := submit(self._handle, *arguments, frame.options, frame.out):
-            raise _native.error(status)
+        try:
+            status = submit(self._handle, *arguments, frame.options, frame.out)
+        except BaseException:
+            lib.pyxfer_transfer_free(frame.out[0])  # Ctrl-C: nobody else could cancel it
+            raise
+        check(status)
         if handle := frame.out[0]:
             return Transfer(handle, self._engine, self._handle, streak)
         return Succeeded(frame.result[:], self._engine)
@@ -245,7 +249,7 @@ class Peer:
         options: Options,
     ) -> Transfer:
         if (
-            type(here) is int
+            type(here) is type(there) is type(lengths) is int
             and habit.streak >= HABIT_AFTER
             and type(local) is Region
             and type(remote) is RemoteRegion
@@ -256,18 +260,23 @@ class Peer:
                 frame = _spare_frames.pop()
             except IndexError:
                 frame = PieceFrame(wait=HABIT_WAIT)
+            habit.streak = 0
             try:
                 pack_piece(frame.words, 0, local._key, here, remote._key, there, lengths)
-            except (struct.error, TypeError):
-                pass  # the long way says what is wrong
-            else:
-                habit.streak = 0
-                if status := _submit_grid(
+                status = _submit_piece(
                     self._handle, direction, frame.grid, frame.options, frame.out
-                ):
+                )
+            except struct.error:
+                pass  # the long way says which number is out of range
+            except BaseException:
+                lib.pyxfer_transfer_free(frame.out[0])
+                raise
+            else:
+                if status:
                     raise _native.error(status)
                 if frame.words[HANDLE]:
                     transfer = Transfer(frame.out[0], self._engine, self._handle, HABIT_AFTER)
+                    frame.words[HANDLE] = 0
                 else:
                     transfer = Succeeded(frame.result[:], self._engine)
                 _spare_frames.append(frame)

@@ -68,6 +68,7 @@ class Region(_Described):
         read_only: bool,
         owner: Any,
     ) -> None:
+        is_default = access is None
         if access is None:
             access = "read" if read_only else "read-write"
         if (bits := _BITS.get(str(access).strip().lower())) is None:
@@ -86,7 +87,10 @@ class Region(_Described):
         c_name = NULL if name is None else _native.encode(name, "the region's name")
         start = ffi.cast("void *", address)
         try:
-            check(lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key))
+            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key)
+            if status == lib.PYXFER_DENIED and is_default:  # it is mapped read-only
+                status = lib.pyxfer_register(core.handle, start, nbytes, c_name, _BITS["read"], key)
+            check(status)
         finally:  # Ctrl-C during a slow registration is raised just after it has succeeded
             if key[0]:
                 core.owners[key[0]] = owner

@@ -327,7 +327,7 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
 
 def test_streams_and_events(torch, monkeypatch):
     def ordering(gpus=(), **options):
-        fill(c_options := ffi.new("pyxfer_options *"), gpus, **options)
+        fill(c_options := ffi.new("pyxfer_transfer_options *"), gpus, **options)
         return c_options.flags, c_options.after
 
     stub, on_gpu = types.SimpleNamespace, {3}
@@ -360,3 +360,28 @@ def test_words_and_addresses_as_they_are_typed(engine):
     assert engine.connect(f" {engine.address}\r\n").address == engine.address
     with pytest.raises(pyxfer.InvalidError, match="one of read-write"):
         engine.register(bytearray(1), access=["read"])
+
+
+def test_memory_that_is_mapped_read_only_is_never_written(engine, ends):
+    peer, theirs, remote = ends
+    pages = np.frombuffer(mmap.mmap(-1, NBYTES), np.uint8)
+    pages[:] = 7
+    assert not ctypes.CDLL(None).mprotect(
+        ctypes.c_void_p(pages.ctypes.data), NBYTES, mmap.PROT_READ
+    )
+    with pytest.raises(pyxfer.DeniedError, match="read-only"):
+        engine.register_address(pages.ctypes.data, NBYTES, access="write")
+    for access in (None, "read", "local"):
+        with engine.register_address(pages.ctypes.data, NBYTES, access=access) as local:
+            assert local.access == (access or "read")
+            assert peer.write(local, remote).wait() and (theirs == 7).all()
+            with pytest.raises(pyxfer.DeniedError):
+                peer.read(local, remote)
+
+
+def test_the_c_calls_refuse_what_they_would_misread(engine):
+    arrival, key = engine.expect(1), ffi.new("pyxfer_region *")
+    assert lib.pyxfer_wait(arrival._handle, float("nan")) == lib.PYXFER_INVALID
+    directions, memory = lib.PYXFER_READ | lib.PYXFER_WRITE, ffi.new("char[8]")
+    status = lib.pyxfer_register(engine._handle, memory, 8, ffi.NULL, directions, key)
+    assert status == lib.PYXFER_INVALID

@@ -2,10 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 
 import pyxfer
-from harness import PATIENCE
+from harness import MIB, PATIENCE
 
 
 @pytest.fixture
@@ -60,3 +61,21 @@ def test_interleaved_requests_share_no_fate(target, peer, seed):
     assert all(arrivals[request].revoke() for request in broken)
     heard = [int(each.data) for each in iter(lambda: target.next_notification(0), None)]
     assert sorted(heard) == sorted(request for request in order if request not in broken)
+
+
+def test_many_requests_time_out_in_mid_write(engine, target, transport):
+    pages, peer = np.zeros(8 * MIB, np.uint8), engine.connect(target.address)
+    target.register(pages, "pages")
+    local, remote = engine.register(np.ones_like(pages)), peer.region("pages")
+    again = np.zeros(1000, int)
+    writes = [peer.write(local, remote, again, again, 8 * MIB, request=n) for n in range(500)]
+    peer.ping().wait()
+    arrivals = [target.expect(n, timeout=0.3) for n in range(500)]
+    for arrival in arrivals:
+        with pytest.raises(pyxfer.TimedOutError):
+            arrival.wait()
+    pages[:] = 2
+    for write in writes:
+        with pytest.raises(pyxfer.RevokedError):
+            write.wait()
+    assert (pages == 2).all()

@@ -1,6 +1,7 @@
 """wait_any, context managers and asyncio. A request that is not yet expected holds a transfer."""
 
 import asyncio
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,8 @@ import pytest
 
 import pyxfer
 from harness import PATIENCE, pattern
+from pyxfer import _native
+from pyxfer._native import ffi, lib
 
 
 @pytest.fixture
@@ -155,6 +158,7 @@ def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, tar
         ((0, 0, 1.0), pyxfer.InvalidTypeError),
         ((0, np.zeros(1, int), 1), pyxfer.InvalidTypeError),
         ((0, None, 1), pyxfer.InvalidError),
+        ((0, 0, True), pyxfer.InvalidTypeError),
     ],
 )
 def test_a_bad_piece_is_refused_in_such_a_loop(engine, target, peer, piece, error):
@@ -173,3 +177,49 @@ def test_a_submission_returns_even_in_such_a_loop(target, peer):
     assert not held.done()
     target.expect(1)
     assert held.wait()
+
+
+def test_ctrl_c_in_such_a_submission_cancels_the_transfer(engine, node, make_child):
+    def interrupt_reads(here, address):
+        pyxfer._peer.HABIT_WAIT = 0.5  # so that the signal is sure to come inside the submission
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        here.engine, here.pages = pyxfer.Engine(), bytearray(16)
+        here.peer, local = here.engine.connect(address), here.engine.register(here.pages)
+        remote = here.peer.region("theirs")
+        for options in ({}, {"timeout": 60}):
+            pyxfer._transfer.habit.streak = 100
+            yield
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            with (
+                pytest.raises(KeyboardInterrupt),
+                here.peer.read(local, remote, 0, 0, 16, **options),
+            ):
+                pass
+
+    def finish(here):
+        list(here.steps)
+        return here.engine.stats()["counters"]["errors"]
+
+    node.register("theirs", 16, fill=1)
+    reader, address = make_child(), node.address
+    reader.call(lambda here: setattr(here, "steps", interrupt_reads(here, address)))
+    reader.call(lambda here: next(here.steps))
+    node.freeze()
+    assert reader.call(finish) == 2
+    node.thaw()
+    assert reader.call(lambda here: here.peer.ping().wait() and here.pages) == bytes(16)
+
+
+def test_an_event_loop_in_c_learns_of_closing(engine, peer):
+    held, tag = peer.notify(b"", request=1), ffi.new("uint64_t *")
+    lib.pyxfer_watch(held._handle, 7)
+    assert lib.pyxfer_next_completion(engine._handle, tag) == lib.PYXFER_PENDING
+    engine.close()
+    assert lib.pyxfer_next_completion(engine._handle, tag) == lib.PYXFER_OK and tag[0] == 7
+    record, info = _native.struct("pyxfer_log_record"), _native.struct("pyxfer_region_info")
+    assert {
+        lib.pyxfer_next_completion(engine._handle, tag),
+        lib.pyxfer_next_log(engine._handle, record),
+        lib.pyxfer_peer_find_region(peer._handle, b"kv", info),
+        lib.pyxfer_peer_set_address(peer._handle, b"127.0.0.1:1"),
+    } == {lib.PYXFER_CLOSED}

@@ -3,6 +3,7 @@
 #include "base/process.h"
 #include "base/text.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,11 @@ pyxfer_status call_invalid(const char *what)
 {
     error_set(&last_error, PYXFER_INVALID, "%s", what);
     return PYXFER_INVALID;
+}
+
+pyxfer_status call_check_wait(double seconds)
+{
+    return isnan(seconds) ? call_invalid("the time to wait is not a number") : PYXFER_OK;
 }
 
 pyxfer_status call_check_name(const char *name)

@@ -9,6 +9,7 @@ struct error *call_error(void);
 pyxfer_status call_result(pyxfer_status status, const struct error *error);
 
 pyxfer_status call_invalid(const char *what);
+pyxfer_status call_check_wait(double seconds);
 /* NULL stands for the empty name. */
 pyxfer_status call_check_name(const char *name);
 

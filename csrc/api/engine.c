@@ -80,6 +80,8 @@ pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
                                        pyxfer_notification **notification)
 {
     CALL_REQUIRE(engine, notification);
+    if (call_check_wait(timeout))
+        return PYXFER_INVALID;
     int64_t deadline = clock_after(clock_now(), timeout);
     engine_lock(engine);
     pyxfer_status status = notification_take(engine, deadline, notification, call_error());
@@ -106,7 +108,7 @@ pyxfer_status pyxfer_next_completion(pyxfer_engine *engine, uint64_t *tag)
 {
     CALL_REQUIRE(engine, tag);
     engine_lock(engine);
-    pyxfer_status status = completion_take(engine, tag);
+    pyxfer_status status = completion_take(engine, tag, call_error());
     engine_unlock(engine);
     return status;
 }
@@ -115,8 +117,10 @@ pyxfer_status pyxfer_next_log(pyxfer_engine *engine, pyxfer_log_record *record)
 {
     CALL_REQUIRE(engine, record);
     pyxfer_log_record ours;
-    return log_take(&engine->log, &ours) ? call_write_struct(record, &ours, sizeof ours)
-                                         : PYXFER_PENDING;
+    pyxfer_status status = log_take(&engine->log, &ours);
+    if (status == PYXFER_CLOSED)
+        return error_set(call_error(), status, "the engine is closed");
+    return status ? status : call_write_struct(record, &ours, sizeof ours);
 }
 
 pyxfer_status pyxfer_engine_counters(pyxfer_engine *engine, pyxfer_counters *counters)

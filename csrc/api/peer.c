@@ -41,16 +41,31 @@ pyxfer_status pyxfer_peer_describe(pyxfer_peer *peer, pyxfer_peer_info *info)
     return call_write_struct(info, &ours, sizeof ours);
 }
 
+/* By name or, if that is NULL, from an address on. */
+static pyxfer_status describe_region(const pyxfer_peer *peer, const char *name, uint64_t address,
+                                     pyxfer_region_info *info)
+{
+    if (peer_check_open(peer, call_error()))
+        return PYXFER_CLOSED;
+    if (!peer->session || peer->session->state != SESSION_OPEN)
+        return error_set(call_error(), PYXFER_NOT_FOUND,
+                         "%s is not connected, so its regions are unknown", peer->address);
+    const struct region_table *table = &peer->session->regions;
+    const struct region *region = name ? table_find_name(table, name) : table_next(table, address);
+    if (region)
+        return call_describe_region(region, &region->remote.place, info);
+    if (name)
+        return error_set(call_error(), PYXFER_NOT_FOUND,
+                         "%s has opened no region called '%.200s' to peers", peer->address, name);
+    return error_set(call_error(), PYXFER_NOT_FOUND,
+                     "%s has opened no region from 0x%" PRIx64 " on", peer->address, address);
+}
+
 pyxfer_status pyxfer_peer_find_region(pyxfer_peer *peer, const char *name, pyxfer_region_info *info)
 {
     CALL_REQUIRE(engine_of(peer), name);
     engine_lock(peer->engine);
-    const struct region *region =
-        peer->session ? table_find_name(&peer->session->regions, name) : NULL;
-    pyxfer_status status =
-        region ? call_describe_region(region, &region->remote.place, info)
-               : error_set(call_error(), PYXFER_NOT_FOUND,
-                           "%s has opened no region called '%.200s' to peers", peer->address, name);
+    pyxfer_status status = describe_region(peer, name, 0, info);
     engine_unlock(peer->engine);
     return status;
 }
@@ -59,12 +74,7 @@ pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address, pyxfe
 {
     CALL_REQUIRE(engine_of(peer), info);
     engine_lock(peer->engine);
-    const struct region *region =
-        peer->session ? table_next(&peer->session->regions, address) : NULL;
-    pyxfer_status status =
-        region ? call_describe_region(region, &region->remote.place, info)
-               : error_set(call_error(), PYXFER_NOT_FOUND,
-                           "%s has opened no region from 0x%" PRIx64 " on", peer->address, address);
+    pyxfer_status status = describe_region(peer, NULL, address, info);
     engine_unlock(peer->engine);
     return status;
 }

@@ -4,8 +4,6 @@
 #include "base/text.h"
 #include "core/arrival.h"
 
-#include <math.h>
-
 #define KNOWN_FLAGS (2 * PYXFER_AFTER_EVENT - 1)
 
 static pyxfer_status check_timeout(double timeout)
@@ -14,11 +12,12 @@ static pyxfer_status check_timeout(double timeout)
                         : call_invalid("a timeout must be positive, or 0 for the default");
 }
 
-static pyxfer_status read_options(const pyxfer_options *given, pyxfer_options *options)
+static pyxfer_status read_options(const pyxfer_transfer_options *given,
+                                  pyxfer_transfer_options *options)
 {
     if (!given)
-        *options = (pyxfer_options){0};
-    else if (call_read_struct(options, sizeof *options, given, "pyxfer_options"))
+        *options = (pyxfer_transfer_options){0};
+    else if (call_read_struct(options, sizeof *options, given, "pyxfer_transfer_options"))
         return PYXFER_INVALID;
     uint32_t flags = options->flags;
     if (flags > KNOWN_FLAGS)
@@ -29,8 +28,8 @@ static pyxfer_status read_options(const pyxfer_options *given, pyxfer_options *o
         return call_invalid("a transfer can follow a stream or an event, but not both");
     if (options->result && !call_struct_size(options->result))
         return call_invalid("the size of `result` is not set");
-    if (isnan(options->wait))
-        return call_invalid("wait is not a number");
+    if (call_check_wait(options->wait))
+        return PYXFER_INVALID;
     if (options->notification && options->notification_length > PYXFER_MAX_NOTIFICATION)
         return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %d bytes",
                          PYXFER_MAX_NOTIFICATION);
@@ -59,13 +58,13 @@ static pyxfer_status describe(pyxfer_transfer *transfer, pyxfer_transfer_info *i
 
 /* Gives one of `list` and `grid`. */
 static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const pyxfer_list *list,
-                            const pyxfer_grid *grid, const pyxfer_options *given,
+                            const pyxfer_grid *grid, const pyxfer_transfer_options *given,
                             pyxfer_transfer **transfer)
 {
     CALL_REQUIRE(peer ? peer->engine : NULL, transfer);
     if (direction != PYXFER_READ && direction != PYXFER_WRITE)
         return call_invalid("the direction is neither PYXFER_READ nor PYXFER_WRITE");
-    pyxfer_options options;
+    pyxfer_transfer_options options;
     pyxfer_status status = read_options(given, &options);
     if (status)
         return status;
@@ -91,7 +90,7 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
 
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
                             uint64_t local_offset, pyxfer_region remote, uint64_t remote_offset,
-                            uint64_t length, const pyxfer_options *options,
+                            uint64_t length, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer)
 {
     pyxfer_list list = {.local = local,
@@ -104,7 +103,7 @@ pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfe
 }
 
 pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
-                                 const pyxfer_list *list, const pyxfer_options *options,
+                                 const pyxfer_list *list, const pyxfer_transfer_options *options,
                                  pyxfer_transfer **transfer)
 {
     pyxfer_list ours;
@@ -116,7 +115,7 @@ pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
 }
 
 pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
-                                 const pyxfer_grid *grid, const pyxfer_options *options,
+                                 const pyxfer_grid *grid, const pyxfer_transfer_options *options,
                                  pyxfer_transfer **transfer)
 {
     pyxfer_grid ours;
@@ -128,7 +127,7 @@ pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
     return submit(peer, direction, NULL, &ours, options, transfer);
 }
 
-pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_options *options,
+pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer)
 {
     return submit(peer, PYXFER_WRITE, &(pyxfer_list){0}, NULL, options, transfer);
@@ -155,6 +154,8 @@ static pyxfer_engine *engine_of(const pyxfer_transfer *transfer)
 pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
 {
     CALL_REQUIRE(engine_of(transfer), transfer);
+    if (call_check_wait(timeout))
+        return PYXFER_INVALID;
     pyxfer_status status = transfer->status;
     if (timeout != 0)
         status = transfer->is_arrival ? handle_wait(transfer, clock_after(clock_now(), timeout))
@@ -169,6 +170,8 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
         return call_invalid("there is no transfer to wait for");
     pyxfer_engine *engine = engine_of(transfers[0]);
     CALL_REQUIRE(engine, index);
+    if (call_check_wait(timeout))
+        return PYXFER_INVALID;
     for (size_t i = 1; i < count; i++)
         if (engine_of(transfers[i]) != engine)
             return call_invalid("the transfers must all belong to one engine");

@@ -54,8 +54,8 @@ const char *status_name(pyxfer_status status)
         [PYXFER_SENDER_FAILED] = "sender failed",
         [PYXFER_NO_PATH] = "no path",
         [PYXFER_NO_MEMORY] = "no memory",
-        [PYXFER_SYSTEM_ERROR] = "system",
-        [PYXFER_DEVICE_ERROR] = "device",
+        [PYXFER_SYSTEM_ERROR] = "system error",
+        [PYXFER_DEVICE_ERROR] = "device error",
         [PYXFER_STILL_MAPPED] = "still mapped",
         [PYXFER_CLOSED] = "closed",
     };

@@ -31,6 +31,16 @@ static inline void list_remove(struct list *node)
     list_init(node);
 }
 
+/* Takes the first node off a list that is not empty. */
+static inline struct list *list_pop(struct list *list)
+{
+    struct list *first = list->next;
+    list->next = first->next;
+    list->next->previous = list;
+    list_init(first);
+    return first;
+}
+
 static inline void list_move(struct list *list, struct list *node)
 {
     list_remove(node);

@@ -65,19 +65,19 @@ void log_write(struct log *log, enum log_level level, const char *format, ...)
         fprintf(stderr, "pyxfer %s: %s\n", names[level / LOG_DEBUG - 1], record.text);
 }
 
-bool log_take(struct log *log, pyxfer_log_record *record)
+pyxfer_status log_take(struct log *log, pyxfer_log_record *record)
 {
     pthread_mutex_lock(&log->lock);
     struct queued_record *queued = LIST_FRONT(&log->records, struct queued_record, node);
-    bool found = queued;
-    if (found) {
+    pyxfer_status status = queued ? PYXFER_OK : log->closed ? PYXFER_CLOSED : PYXFER_PENDING;
+    if (queued) {
         *record = queued->record;
         list_remove(&queued->node);
         free(queued);
         beacon_set(&log->beacon, --log->record_count || log->closed);
     }
     pthread_mutex_unlock(&log->lock);
-    return found;
+    return status;
 }
 
 pyxfer_status log_fd(struct log *log, int *fd, struct error *error)

@@ -24,5 +24,6 @@ void log_free(struct log *log);
 /* Safe on any thread, under any lock. Control characters are replaced. */
 void log_write(struct log *log, enum log_level level, const char *format, ...) PRINTF_LIKE(3);
 
-bool log_take(struct log *log, pyxfer_log_record *record);
+/* With nothing queued, PENDING or CLOSED. */
+pyxfer_status log_take(struct log *log, pyxfer_log_record *record);
 pyxfer_status log_fd(struct log *log, int *fd, struct error *error);

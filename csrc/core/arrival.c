@@ -40,6 +40,15 @@ static void claim_free(struct claim *claim)
     free(claim);
 }
 
+static void withdraw(struct claim *claim, const struct error *why)
+{
+    struct session *session = claim->session;
+    claim->withdrawal =
+        withdrawal_send(session, MESSAGE_WITHDRAW_GRANT, claim->arrival->grant, why);
+    list_move(&session->withdrawn_claims, &claim->session_node);
+    list_move(&session->engine->fencing_sessions, &session->fencing_node);
+}
+
 /* Our caller settles. `why` is NULL for success. */
 static void end(struct arrival *arrival, const struct error *why)
 {
@@ -48,15 +57,18 @@ static void end(struct arrival *arrival, const struct error *why)
         return;
     map_remove(&engine->arrivals_by_request, &arrival->request);
     map_remove(&engine->arrivals_by_grant, &arrival->grant);
-    list_move(&engine->fencing, &arrival->node);
     struct error told;
     error_set(&told, PYXFER_REVOKED, "the receiver has withdrawn request %" PRIu64 "%s%s",
               arrival->request, why && why->status != PYXFER_REVOKED ? ": " : "",
               why && why->status != PYXFER_REVOKED ? why->message : "");
+    list_remove(&arrival->node);
     LIST_EACH (claim, &arrival->claims, struct claim, node)
-        if (!claim->committed)
-            claim->withdrawal =
-                withdrawal_send(claim->session, MESSAGE_WITHDRAW_GRANT, arrival->grant, &told);
+        if (claim->committed)
+            claim_free(claim);
+        else
+            withdraw(claim, &told);
+    if (list_empty(&arrival->claims))
+        list_append(&engine->fenced_arrivals, &arrival->node);
 }
 
 static void end_now(struct arrival *arrival, const struct error *why)
@@ -66,23 +78,36 @@ static void end_now(struct arrival *arrival, const struct error *why)
     arrivals_settle(engine);
 }
 
+/* Withdrawals are fenced in the order that they were sent. */
+static void free_fenced_claims(struct session *session)
+{
+    LIST_EACH (claim, &session->withdrawn_claims, struct claim, session_node) {
+        if (!withdrawal_is_fenced(session, claim->withdrawal))
+            return;
+        struct arrival *arrival = claim->arrival;
+        claim_free(claim);
+        if (list_empty(&arrival->claims))
+            list_append(&session->engine->fenced_arrivals, &arrival->node);
+    }
+    list_remove(&session->fencing_node);
+}
+
 void arrivals_settle(struct pyxfer_engine *engine)
 {
-    LIST_EACH (arrival, &engine->fencing, struct arrival, node) {
-        LIST_EACH (claim, &arrival->claims, struct claim, node)
-            if (withdrawal_is_fenced(claim->session, claim->withdrawal))
-                claim_free(claim);
-        if (list_empty(&arrival->claims) && gate_is_drained(&arrival->handle.gate)) {
+    LIST_EACH (session, &engine->fencing_sessions, struct session, fencing_node)
+        free_fenced_claims(session);
+    LIST_EACH (arrival, &engine->fenced_arrivals, struct arrival, node)
+        if (gate_is_drained(&arrival->handle.gate)) {
             list_remove(&arrival->node);
             handle_finish(&arrival->handle);
         }
-    }
 }
 
 static void bind_claim(struct claim *claim, struct arrival *arrival)
 {
+    list_append(&arrival->claims, &claim->node);
     /* It takes over the promise of the sender's claim before it. */
-    for (struct list *node = arrival->claims.previous; node != &arrival->claims;
+    for (struct list *node = claim->node.previous; node != &arrival->claims;
          node = node->previous) {
         struct claim *earlier = CONTAINER_OF(node, struct claim, node);
         if (earlier->session == claim->session) {
@@ -95,7 +120,6 @@ static void bind_claim(struct claim *claim, struct arrival *arrival)
     group_leave(&claim->session->engine->parked_claims, &claim->parked);
     claim->arrival = arrival;
     claim->promises_more = claim->more;
-    list_append(&arrival->claims, &claim->node);
     arrival->open_claims++;
     struct writer *out = session_begin(claim->session, MESSAGE_GRANTED);
     put_u64(out, claim->id);
@@ -199,8 +223,8 @@ pyxfer_status claim_open(struct session *session, uint64_t id, uint64_t request,
     }
     struct pyxfer_engine *engine = session->engine;
     session->claim_count++;
-    list_append(&session->claims, &claim->session_node);
     list_init(&claim->node);
+    list_append(&session->claims, &claim->session_node);
     struct arrival *arrival =
         MAP_FIND(&engine->arrivals_by_request, request, struct arrival, request);
     if (arrival) {
@@ -255,7 +279,9 @@ void claim_abort(struct session *session, uint64_t id, const struct error *why)
 
 void claims_lose_sender(struct session *session, const struct error *why)
 {
-    LIST_EACH (claim, &session->claims, struct claim, session_node)
-        fail_claim(claim, PYXFER_PEER_LOST, why);
+    /* Not LIST_EACH, as each may take others of its arrival off the list. */
+    while (!list_empty(&session->claims))
+        fail_claim(CONTAINER_OF(list_pop(&session->claims), struct claim, session_node),
+                   PYXFER_PEER_LOST, why);
     arrivals_settle(session->engine);
 }

@@ -114,9 +114,11 @@ pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **op
         .tick_due = NEVER,
     };
     log_init(&engine->log, LOG_WARNING, false);
-    struct list *lists[] = {&engine->peers,     &engine->sessions,    &engine->nics,
-                            &engine->strangers, &engine->draining,    &engine->arrivals,
-                            &engine->fencing,   &engine->completions, &engine->notifications};
+    struct list *lists[] = {
+        &engine->peers,           &engine->sessions,         &engine->nics,
+        &engine->strangers,       &engine->draining,         &engine->arrivals,
+        &engine->fenced_arrivals, &engine->fencing_sessions, &engine->completions,
+        &engine->notifications};
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);
     if (start(engine, settings, error)) {
@@ -163,11 +165,12 @@ static void end_all_work(struct pyxfer_engine *engine)
         session_end(session, &why);
     LIST_EACH (rail, &engine->strangers, struct rail, node)
         rail_fail(rail, &why);
-    beacon_set(&engine->completion_beacon, true);
     beacon_set(&engine->notification_beacon, true);
     engine_announce(engine);
     while (!list_empty(&engine->sessions) || !list_empty(&engine->strangers) || engine->slow_calls)
         engine_wait(engine, NEVER);
+    engine->has_stopped = true;
+    completions_show(engine);
     engine_unlock(engine);
 }
 

@@ -53,8 +53,8 @@ struct pyxfer_engine {
     struct rail **volunteer;
     atomic_uint changes; /* counts up whenever anything ends, for engine_wait() */
     bool has_waiters;
-    unsigned slow_calls; /* using the transports or the devices without the lock */
-    bool closed;
+    unsigned slow_calls;       /* using the transports or the devices without the lock */
+    bool closed, has_stopped;  /* the second once every transfer is final */
     struct error still_mapped; /* set by closing, if a peer has not let go of a region */
 
     /* Fixed once it is open. */
@@ -83,7 +83,9 @@ struct pyxfer_engine {
     size_t stranger_count;
     struct list draining; /* ended transfers whose memory is still in use */
 
-    struct list arrivals, fencing; /* the second holds those that are ending */
+    struct list arrivals;         /* those that are not ending */
+    struct list fenced_arrivals;  /* those that wait only for their gates to drain */
+    struct list fencing_sessions; /* those that have withdrawn claims */
     struct map arrivals_by_request, arrivals_by_grant;
     struct map parked_claims; /* grouped by request */
 

@@ -39,16 +39,17 @@ bool handle_decide(struct pyxfer_transfer *handle, const struct error *why)
     return true;
 }
 
-static void show_completions(struct pyxfer_engine *engine)
+void completions_show(struct pyxfer_engine *engine)
 {
-    beacon_set(&engine->completion_beacon, !list_empty(&engine->completions) || engine->closed);
+    beacon_set(&engine->completion_beacon,
+               !list_empty(&engine->completions) || engine->has_stopped);
 }
 
 static void queue_completion(struct pyxfer_transfer *handle)
 {
     if (handle->is_watched && handle->status != PYXFER_PENDING) {
         list_append(&handle->engine->completions, &handle->completion_node);
-        show_completions(handle->engine);
+        completions_show(handle->engine);
     }
 }
 
@@ -110,15 +111,15 @@ void handle_unwatch(struct pyxfer_transfer *handle)
 {
     handle->is_watched = false;
     list_remove(&handle->completion_node);
-    show_completions(handle->engine);
+    completions_show(handle->engine);
 }
 
-pyxfer_status completion_take(struct pyxfer_engine *engine, uint64_t *tag)
+pyxfer_status completion_take(struct pyxfer_engine *engine, uint64_t *tag, struct error *error)
 {
     struct pyxfer_transfer *handle =
         LIST_FRONT(&engine->completions, struct pyxfer_transfer, completion_node);
     if (!handle)
-        return PYXFER_PENDING;
+        return engine->has_stopped ? engine_check_open(engine, error) : PYXFER_PENDING;
     *tag = handle->tag;
     handle_unwatch(handle);
     return PYXFER_OK;

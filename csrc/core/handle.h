@@ -44,4 +44,6 @@ pyxfer_status handles_wait_any(struct pyxfer_transfer *const *handles, size_t co
 
 pyxfer_status handle_watch(struct pyxfer_transfer *handle, uint64_t tag, struct error *error);
 void handle_unwatch(struct pyxfer_transfer *handle);
-pyxfer_status completion_take(struct pyxfer_engine *engine, uint64_t *tag);
+pyxfer_status completion_take(struct pyxfer_engine *engine, uint64_t *tag, struct error *error);
+/* Brings the completion queue's descriptor up to date. */
+void completions_show(struct pyxfer_engine *engine);

@@ -5,20 +5,27 @@
 #include <stdlib.h>
 #include <string.h>
 
+pyxfer_status peer_check_open(const struct pyxfer_peer *peer, struct error *error)
+{
+    return peer->closed ? error_set(error, PYXFER_CLOSED, "the peer handle is closed")
+                        : engine_check_open(peer->engine, error);
+}
+
 pyxfer_status peer_move(struct pyxfer_peer *peer, const char *address, struct error *error)
 {
     struct endpoint endpoint;
     if (endpoint_parse(address, true, &endpoint, error))
         return error->status;
     engine_lock(peer->engine);
+    pyxfer_status status = peer_check_open(peer, error);
     peer->endpoint = endpoint;
     endpoint_format(&endpoint, peer->address);
     struct session *session = peer->session;
-    if (session && session->state == SESSION_OPENING &&
+    if (!status && session && session->state == SESSION_OPENING &&
         strcmp(session->address, peer->address) != 0)
         session_start_over(session);
     engine_unlock(peer->engine);
-    return PYXFER_OK;
+    return status;
 }
 
 pyxfer_status peer_open(struct pyxfer_engine *engine, const char *address, const char *name,

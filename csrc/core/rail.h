@@ -13,6 +13,9 @@
 
 #define MAX_RAIL_SLICES 128 /* dealt to a rail and not yet finished */
 
+/* One step moves about this much each way, so that a worker's other rails get their turn. */
+#define STEP_BYTES MIB
+
 /* User data in mid-frame. If a gate closes, filler takes its place, and the stream stays whole. */
 struct payload {
     uint64_t left; /* still to cross the pipe */

@@ -4,7 +4,6 @@
 
 #include <string.h>
 
-#define STEP_BYTES MIB
 #define STEP_FRAMES 64
 /* Acknowledge messages after this many bytes, rather than at the next heartbeat. */
 #define UNREPORTED_BYTES (256 * KIB)

@@ -1,9 +1,6 @@
 /* What a rail sends next: messages and heartbeats first, then slices. */
 #include "core/schedule.h"
 
-/* One step sends about this much, so that a worker's other rails get their turn. */
-#define STEP_BYTES MIB
-
 /* Takes what others have queued under the lock. */
 static pyxfer_status take_work(struct rail *rail)
 {

@@ -44,7 +44,7 @@ static inline bool region_is_public(const struct region *region)
     return region->access & (PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE);
 }
 
-/* For messages: "region 'kv'", or "the region at 0x7f00" if it has no name. */
+/* For messages: "region 'kv'", or "region at 0x7f00" if it has no name. */
 struct region_label {
     char text[96];
 };

@@ -56,11 +56,23 @@ static pyxfer_status detach(struct pyxfer_engine *engine, struct region *region,
     return status;
 }
 
+/* A copy into memory that is mapped read-only would crash this process. */
+static pyxfer_status check_writable(struct region *region, struct error *error)
+{
+    if (region->access & PYXFER_READ_ONLY || memory_is_writable(region->address, region->length))
+        return PYXFER_OK;
+    if (region->access & PYXFER_REMOTE_WRITE)
+        return error_set(error, PYXFER_DENIED, "the memory is read-only, so peers cannot write it");
+    region->local.access = region->access |= PYXFER_READ_ONLY;
+    return PYXFER_OK;
+}
+
 static pyxfer_status attach(struct pyxfer_engine *engine, struct region *region,
                             struct error *error)
 {
     struct memory *memory = &region->local;
-    if (memory_locate(memory->address, memory->length, &memory->place, error))
+    if (memory_locate(memory->address, memory->length, &memory->place, error) ||
+        (memory->place.kind == PYXFER_HOST_MEMORY && check_writable(region, error)))
         return error->status;
     if (memory->place.kind == PYXFER_HOST_MEMORY)
         memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);

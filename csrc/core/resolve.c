@@ -69,12 +69,12 @@ static bool is_all_mapped(const struct run *run)
         low = length ? MIN(low, start) : low;
         high = length ? MAX(high, start + length) : high;
     }
-    return memory_is_mapped(low, high - low);
+    return memory_is_readable(low, high - low);
 }
 
 /* Gives a held region that only says which place an unregistered piece is in. */
-static struct region *stand_in(const struct run *run, size_t piece, struct strays *strays,
-                               struct error *error)
+static struct region *stray_region(const struct run *run, size_t piece, struct strays *strays,
+                                   struct error *error)
 {
     if (!strays->measured)
         strays->all_mapped = !device_in_use() && is_all_mapped(run);
@@ -123,7 +123,7 @@ static struct region *place_piece(const struct run *run, size_t piece,
     else if (may_stray) {
         region_release(region);
         *end = piece + 1;
-        return stand_in(run, piece, strays, error);
+        return stray_region(run, piece, strays, error);
     } else if (region)
         error_set(error, PYXFER_OUT_OF_RANGE,
                   "%" PRIu64 " bytes at offset %" PRId64

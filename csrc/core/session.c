@@ -18,8 +18,9 @@ struct session *session_new(struct pyxfer_engine *engine, bool outgoing)
     session->outgoing = outgoing;
     session->withdrawn = session->confirmed = outgoing ? 0 : engine->last_serial;
     session->reroute_due = session->confirm_due = NEVER;
-    struct list *lists[] = {&session->rails, &session->routes, &session->held, &session->quarantine,
-                            &session->claims};
+    struct list *lists[] = {&session->rails,       &session->routes, &session->held,
+                            &session->quarantine,  &session->claims, &session->withdrawn_claims,
+                            &session->fencing_node};
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);
     list_append(&engine->sessions, &session->node);

@@ -78,7 +78,7 @@ struct session {
     unsigned orphans;       /* failed writes whose slices may still land */
 
     /* At the target. */
-    struct list claims;
+    struct list claims, withdrawn_claims, fencing_node;
     struct map claims_by_id;
     size_t claim_count;
     int64_t confirm_due;
@@ -93,6 +93,7 @@ pyxfer_status peer_move(struct pyxfer_peer *peer, const char *address, struct er
 void peer_close(struct pyxfer_peer *peer);
 void peer_free(struct pyxfer_peer *peer);
 
+pyxfer_status peer_check_open(const struct pyxfer_peer *peer, struct error *error);
 /* Starts a session, unless there is one. If that fails, the peer's transfers fail. */
 void peer_connect(struct pyxfer_peer *peer);
 /* Returns once all sessions with engines of that name are gone. */

@@ -35,7 +35,7 @@ static pyxfer_status check(struct transfer *transfer, struct error *error)
     struct resolver local = {
         .side = LOCAL,
         .is_written = !transfer->writes,
-        .allows_unregistered = transfer->flags & PYXFER_UNREGISTERED,
+        .allows_unregistered = transfer->flags & PYXFER_ALLOW_UNREGISTERED,
         .find = find_local,
         .context = transfer->handle.engine,
     };
@@ -102,10 +102,8 @@ static pyxfer_status admit(struct transfer *transfer, struct error *error)
 {
     struct pyxfer_peer *peer = transfer->peer;
     struct pyxfer_engine *engine = peer->engine;
-    if (engine_check_open(engine, error))
+    if (peer_check_open(peer, error))
         return error->status;
-    if (peer->closed)
-        return error_set(error, PYXFER_CLOSED, "the peer handle is closed");
     if (peer->unfinished >= (size_t)engine->settings.max_pending ||
         (peer->session && channel_backlog(&peer->session->channel) > MAX_MESSAGE_BACKLOG))
         return error_set(error, PYXFER_BUSY,
@@ -128,7 +126,8 @@ static pyxfer_status admit(struct transfer *transfer, struct error *error)
 }
 
 static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
-                                     const struct batch *batch, const pyxfer_options *options)
+                                     const struct batch *batch,
+                                     const pyxfer_transfer_options *options)
 {
     size_t length = options->notification ? options->notification_length : 0;
     struct transfer *transfer = malloc(sizeof *transfer + length);
@@ -157,17 +156,17 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
 }
 
 /* Makes the caller the driver of a rail that has slices out and that nobody is driving yet. */
-static struct rail *claim_rail(const struct transfer *transfer)
+static struct rail *borrow_rail(const struct transfer *transfer)
 {
     struct pyxfer_engine *engine = transfer->handle.engine;
-    struct rail *claimed = NULL;
+    struct rail *borrowed = NULL;
     engine_lock(engine);
     if (transfer->session)
         LIST_EACH (rail, &transfer->session->rails, struct rail, node)
-            if (!claimed && rail->slice_count && worker_lend(rail))
-                claimed = rail;
+            if (!borrowed && rail->slice_count && worker_lend(rail))
+                borrowed = rail;
     engine_unlock(engine);
-    return claimed;
+    return borrowed;
 }
 
 /* `rail` is the one that the caller is to drive, or NULL. */
@@ -180,8 +179,8 @@ static pyxfer_status wait_driving(struct transfer *transfer, struct rail *rail, 
 }
 
 pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batch *batch,
-                              const pyxfer_options *options, struct pyxfer_transfer **handle,
-                              struct error *error)
+                              const pyxfer_transfer_options *options,
+                              struct pyxfer_transfer **handle, struct error *error)
 {
     struct pyxfer_engine *engine = peer->engine;
     struct transfer *transfer = transfer_new(peer, writes, batch, options);
@@ -220,5 +219,5 @@ pyxfer_status transfer_wait(struct transfer *transfer, double timeout)
 {
     if (transfer->handle.status != PYXFER_PENDING)
         return transfer->handle.status;
-    return wait_driving(transfer, claim_rail(transfer), clock_after(clock_now(), timeout));
+    return wait_driving(transfer, borrow_rail(transfer), clock_after(clock_now(), timeout));
 }

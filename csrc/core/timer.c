@@ -60,7 +60,7 @@ void timer_ping(struct rail *rail)
     }
 }
 
-static void watch_rail(struct rail *rail, int64_t tick)
+static void judge_silence(struct rail *rail, int64_t tick)
 {
     struct session *session = rail->session;
     bool spoke = atomic_exchange(&rail->spoke, false);
@@ -109,7 +109,7 @@ static void tick_session(struct session *session, int64_t tick)
     if (session->state != SESSION_OPEN)
         return;
     LIST_EACH (rail, &session->rails, struct rail, node)
-        watch_rail(rail, tick);
+        judge_silence(rail, tick);
     if (session->carrier && session->channel.reported != session->channel.received)
         timer_send_heartbeat(session->carrier);
     if (session->outgoing)

@@ -42,8 +42,8 @@ static inline struct transfer *transfer_of(struct pyxfer_transfer *handle)
 
 /* Unlocked. Takes over the batch, whatever the result. */
 pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batch *batch,
-                              const pyxfer_options *options, struct pyxfer_transfer **handle,
-                              struct error *error);
+                              const pyxfer_transfer_options *options,
+                              struct pyxfer_transfer **handle, struct error *error);
 /* Unlocked. Lends the calling thread to the transfer's rail, if that is idle. */
 pyxfer_status transfer_wait(struct transfer *transfer, double timeout);
 

@@ -29,7 +29,22 @@ static bool is_readable(uint64_t address)
            errno != EFAULT;
 }
 
-bool memory_is_mapped(uint64_t address, uint64_t length)
+/* And here it adds zero to the word, atomically. */
+static bool is_writable(uint64_t address)
+{
+    uint32_t unused = 0;
+    return syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0L,
+                   address - address % sizeof(uint32_t),
+                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_NE, 0)) >= 0 ||
+           errno != EFAULT;
+}
+
+bool memory_is_writable(uint64_t address, uint64_t length)
+{
+    return is_writable(address) && is_writable(address + length - 1);
+}
+
+bool memory_is_readable(uint64_t address, uint64_t length)
 {
     uint64_t within = address & (uint64_t)(sysconf(_SC_PAGESIZE) - 1);
     /* With MS_ASYNC this only walks the mappings. But GPU memory that the driver does not own up
@@ -59,7 +74,7 @@ pyxfer_status memory_locate(const void *address, uint64_t length, struct place *
     *place = HOST_PLACE;
     if (device_locate(address, length, place, error))
         return error->status;
-    if (place->kind == PYXFER_HOST_MEMORY && !memory_is_mapped((uintptr_t)address, length))
+    if (place->kind == PYXFER_HOST_MEMORY && !memory_is_readable((uintptr_t)address, length))
         return error_set(error, PYXFER_INVALID,
                          "the %" PRIu64 " bytes at 0x%" PRIxPTR " are not this process's memory",
                          length, (uintptr_t)address);

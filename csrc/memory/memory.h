@@ -60,7 +60,9 @@ void host_scatter(struct spans *spans, const void *from, size_t bytes);
 /* Like host_gather(), but past the cache where the processor allows. */
 void host_gather_streaming(struct spans *spans, void *to, size_t bytes);
 
-bool memory_is_mapped(uint64_t address, uint64_t length);
+/* For host memory. Both try the access at the two ends only, which costs the same at any size. */
+bool memory_is_readable(uint64_t address, uint64_t length);
+bool memory_is_writable(uint64_t address, uint64_t length);
 
 /* By a few samples; -1 if they differ. */
 int host_numa_node(const char *address, uint64_t length);

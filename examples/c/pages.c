@@ -71,7 +71,7 @@ int main(int argc, char **argv)
     finish(transfer);
 
     field.local_base = BYTES;
-    pyxfer_options options = {
+    pyxfer_transfer_options options = {
         .size = sizeof options, .notification = "done", .notification_length = 4};
     check(pyxfer_submit_grid(peer, PYXFER_READ, &grid, &options, &transfer));
     finish(transfer);

@@ -38,7 +38,8 @@ struct reversal {
 
 static inline pyxfer_status reversal_submit(struct reversal *shape, bool as_grid, pyxfer_peer *peer,
                                             pyxfer_direction direction, pyxfer_region local,
-                                            pyxfer_region remote, const pyxfer_options *options,
+                                            pyxfer_region remote,
+                                            const pyxfer_transfer_options *options,
                                             pyxfer_transfer **transfer)
 {
     size_t count = shape->count, length = shape->length, unit = as_grid ? 1 : length;

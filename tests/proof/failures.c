@@ -74,10 +74,10 @@ static pyxfer_status notify(int unused)
 {
     (void)unused;
     unsigned number = ++serial, heard = 0;
-    pyxfer_options options = {.size = sizeof options,
-                              .timeout = patience(),
-                              .notification = &number,
-                              .notification_length = sizeof number};
+    pyxfer_transfer_options options = {.size = sizeof options,
+                                       .timeout = patience(),
+                                       .notification = &number,
+                                       .notification_length = sizeof number};
     pyxfer_transfer *transfer = NULL;
     pyxfer_status status = pyxfer_notify(peer, &options, &transfer);
     status = finish(status, transfer);
@@ -92,9 +92,9 @@ static pyxfer_status notify(int unused)
 
 enum { WRITES = 1, GRID = 2, GRANTED = 4, LARGE = 8, UNREGISTERED = 16 };
 
-static pyxfer_status move_strays(pyxfer_options *options, pyxfer_transfer **transfer)
+static pyxfer_status move_strays(pyxfer_transfer_options *options, pyxfer_transfer **transfer)
 {
-    options->flags |= PYXFER_UNREGISTERED;
+    options->flags |= PYXFER_ALLOW_UNREGISTERED;
     return pyxfer_submit(peer, PYXFER_WRITE, 0, (uintptr_t)pattern(serial), 0,
                          (uintptr_t)memory[TARGET] + MARGIN, BYTES, options, transfer);
 }
@@ -107,10 +107,10 @@ static pyxfer_status move(int how)
     const uint8_t *content = pattern(++serial);
     uint8_t *destination = memory[how & WRITES ? TARGET : INITIATOR] + MARGIN;
     memcpy(memory[how & WRITES ? INITIATOR : TARGET] + MARGIN, content, shape.count * shape.length);
-    pyxfer_options options = {.size = sizeof options,
-                              .flags = how & GRANTED ? PYXFER_HAS_REQUEST : 0,
-                              .timeout = patience(),
-                              .request = serial};
+    pyxfer_transfer_options options = {.size = sizeof options,
+                                       .flags = how & GRANTED ? PYXFER_HAS_REQUEST : 0,
+                                       .timeout = patience(),
+                                       .request = serial};
     pyxfer_transfer *transfer = NULL, *arrival = NULL;
     pyxfer_status status =
         how & GRANTED ? pyxfer_expect(engines[TARGET], serial, 1, 30, &arrival) : PYXFER_OK;
@@ -131,11 +131,11 @@ static pyxfer_status move(int how)
 static pyxfer_status revoke_in_flight(int unused)
 {
     (void)unused;
-    pyxfer_options options = {.size = sizeof options,
-                              .flags = PYXFER_HAS_REQUEST | PYXFER_MORE,
-                              .timeout = patience(),
-                              .wait = patience(),
-                              .request = ++serial};
+    pyxfer_transfer_options options = {.size = sizeof options,
+                                       .flags = PYXFER_HAS_REQUEST | PYXFER_MORE,
+                                       .timeout = patience(),
+                                       .wait = patience(),
+                                       .request = ++serial};
     pyxfer_transfer *transfer = NULL, *arrival = NULL;
     pyxfer_status status = pyxfer_expect(engines[TARGET], serial, 1, 30, &arrival);
     if (!status && !(status = pyxfer_notify(peer, &options, &transfer)))

@@ -109,7 +109,7 @@ static void start(struct job *job, struct reader *in)
     }
     job->request = how & 8 ? ++last_request : 0;
     job->has_more = job->request && how & 16;
-    pyxfer_options options = {
+    pyxfer_transfer_options options = {
         .size = sizeof options,
         .flags = job->request ? PYXFER_HAS_REQUEST | (job->has_more ? PYXFER_MORE : 0) : 0,
         .timeout = TIMEOUT,
@@ -133,10 +133,10 @@ static void conclude(struct job *job)
         return;
     job->has_more = false;
     CHECK(!pyxfer_notify(peer,
-                         &(pyxfer_options){.size = sizeof(pyxfer_options),
-                                           .flags = PYXFER_HAS_REQUEST,
-                                           .timeout = TIMEOUT,
-                                           .request = job->request},
+                         &(pyxfer_transfer_options){.size = sizeof(pyxfer_transfer_options),
+                                                    .flags = PYXFER_HAS_REQUEST,
+                                                    .timeout = TIMEOUT,
+                                                    .request = job->request},
                          &last));
 }
 

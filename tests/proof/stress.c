@@ -91,13 +91,13 @@ static void transfer_once(struct reversal *shape)
     struct buffer remote = buffer_new(engines[to], size, writes ? NULL : content);
     struct buffer *destination = writes ? &remote : &local;
 
-    pyxfer_options options = {.size = sizeof options,
-                              .flags = below(2) ? PYXFER_HAS_REQUEST : 0,
-                              .timeout = below(8) ? 30 : 1e-5 * (1 + below(300)),
-                              .wait = below(2) * 1e-4,
-                              .request = ++last_request,
-                              .notification = below(3) ? NULL : "done",
-                              .notification_length = 4};
+    pyxfer_transfer_options options = {.size = sizeof options,
+                                       .flags = below(2) ? PYXFER_HAS_REQUEST : 0,
+                                       .timeout = below(8) ? 30 : 1e-5 * (1 + below(300)),
+                                       .wait = below(2) * 1e-4,
+                                       .request = ++last_request,
+                                       .notification = below(3) ? NULL : "done",
+                                       .notification_length = 4};
     pyxfer_transfer *transfer = NULL, *arrival = NULL;
     pyxfer_status status =
         reversal_submit(shape, below(2), peer, writes, local.key, remote.key, &options, &transfer);

@@ -7,10 +7,12 @@
 
 static void close_adapter(const struct library *ibv, struct adapter *adapter)
 {
+    if (!adapter->context)
+        return;
     if (adapter->pd)
         ibv->dealloc_pd(adapter->pd);
-    if (adapter->context)
-        ibv->close_device(adapter->context);
+    fork_forget(adapter);
+    ibv->close_device(adapter->context);
 }
 
 static bool takes_dmabuf(const struct library *ibv, struct ibv_pd *pd)
@@ -30,20 +32,22 @@ static void open_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device
                             "ibverbs-providers), and give a container /dev/infiniband");
         return;
     }
-    struct adapter adapter = {.nic = nic, .context = ibv->open_device(*devices)};
+    struct adapter *adapter = &verbs->adapters[verbs->adapter_count];
+    *adapter = (struct adapter){.nic = nic, .context = ibv->open_device(*devices)};
+    if (adapter->context)
+        fork_withhold(adapter);
     struct ibv_port_attr port = {0};
-    adapter.pd = adapter.context ? ibv->alloc_pd(adapter.context) : NULL;
-    if (!adapter.pd || ibv->query_device(adapter.context, &adapter.limits) ||
-        ibv->query_port(adapter.context, (uint8_t)nic->port_number, &port) ||
-        fcntl(adapter.context->async_fd, F_SETFL, O_NONBLOCK)) {
+    adapter->pd = adapter->context ? ibv->alloc_pd(adapter->context) : NULL;
+    if (!adapter->pd || ibv->query_device(adapter->context, &adapter->limits) ||
+        ibv->query_port(adapter->context, (uint8_t)nic->port_number, &port) ||
+        fcntl(adapter->context->async_fd, F_SETFL, O_NONBLOCK)) {
         nic_set_unused(nic, "it does not open (%m): check this user's access to /dev/infiniband");
-        close_adapter(ibv, &adapter);
+        close_adapter(ibv, adapter);
         return;
     }
     nic->port.mtu = mtu_bytes(port.active_mtu);
-    nic->dmabuf = takes_dmabuf(ibv, adapter.pd) ? DMABUF_YES : DMABUF_NO;
-    verbs->adapters[verbs->adapter_count] = adapter;
-    fork_withhold(&verbs->adapters[verbs->adapter_count++]);
+    nic->dmabuf = takes_dmabuf(ibv, adapter->pd) ? DMABUF_YES : DMABUF_NO;
+    verbs->adapter_count++;
 }
 
 void adapters_open(struct verbs *verbs)
@@ -70,7 +74,6 @@ void adapters_open(struct verbs *verbs)
 void adapters_close(struct verbs *verbs)
 {
     for (size_t i = 0; i < verbs->adapter_count; i++) {
-        fork_forget(&verbs->adapters[i]);
         close_adapter(&verbs->ibv, &verbs->adapters[i]);
     }
 }

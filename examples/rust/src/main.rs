@@ -11,8 +11,8 @@ use std::{env, mem, ptr};
 const PAGES: usize = 64;
 const PAGE_BYTES: usize = 4096;
 const BYTES: usize = PAGES * PAGE_BYTES;
-const READ: c_int = 0;
-const WRITE: c_int = 1;
+const READ: c_int = 8;
+const WRITE: c_int = 16;
 
 type Handle = *mut c_void;
 

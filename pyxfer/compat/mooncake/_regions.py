@@ -32,7 +32,7 @@ class Regions(Base):
         owner = self._managed.get(address)  # the engine keeps it mapped for as long as it runs
         return self._open.engine.register_address(address, length, access=access, owner=owner)
 
-    def _register_all(self, addresses: Numbers, lengths: Numbers, access: str) -> int:
+    def _register_all(self, addresses: Numbers, lengths: Numbers, access: str | None) -> int:
         if len(addresses) != len(lengths):
             raise MalformedError(f"there are {len(addresses)} addresses and {len(lengths)} lengths")
         ranges = zip(words(addresses).tolist(), words(lengths).tolist(), strict=True)
@@ -69,7 +69,7 @@ class Regions(Base):
         self, buffer_addr: int, capacity: int, location: str = "*", remote_accessible: bool = True
     ) -> int:
         """Register host or GPU memory. The pointer tells which, so `location` is not used."""
-        access = "read-write" if remote_accessible else "local"
+        access = None if remote_accessible else "local"
         return self._register_all([buffer_addr], [capacity], access)
 
     @coded(-1, _REGISTRATION_CODES)
@@ -77,7 +77,7 @@ class Regions(Base):
         self, buffer_addresses: Numbers, capacities: Numbers, location: str = "*"
     ) -> int:
         """Register all of these ranges, or none."""
-        return self._register_all(buffer_addresses, capacities, "read-write")
+        return self._register_all(buffer_addresses, capacities, None)
 
     @coded(-1, _REGISTRATION_CODES)
     def unregister_memory(self, buffer_addr: int, /) -> int:

@@ -65,7 +65,7 @@ class Session:
         try:
             frame = self._spare_frames.pop()
         except IndexError:
-            frame = PieceFrame(lib.PYXFER_UNREGISTERED, self._timeout, SLICE)
+            frame = PieceFrame(lib.PYXFER_ALLOW_UNREGISTERED, self._timeout, SLICE)
         words, options = frame.words, frame.options
         try:
             peer = self._peers.get(target)
@@ -73,7 +73,7 @@ class Session:
                 peer = self.peer(target)
             pack_piece(words, 0, 0, local, 0, remote, length)
             if length > _SMALL:
-                options = (_longer := self._frame(length, SLICE)).options
+                options = (_longer := self._new_frame(length, SLICE)).options
             status = _submit_grid(peer._handle, direction, frame.grid, options, frame.out)
             if status or words[HANDLE]:
                 _finish(status, frame.out[0])
@@ -97,7 +97,7 @@ class Session:
         stream: int | None = None,
     ) -> None:
         """Move a batch, or raise. As a rule that is one C call, as each must retake the GIL."""
-        peer, frame = self.peer(target), self._frame(batch.nbytes, SLICE)
+        peer, frame = self.peer(target), self._new_frame(batch.nbytes, SLICE)
         options, out = frame.options, frame.out
         if notification is not None:
             options.notification = _kept = ffi.from_buffer(notification)
@@ -112,7 +112,7 @@ class Session:
                 lib.pyxfer_transfer_free(out[0])
 
     def start(self, target: str, direction: int, batch: Batch) -> pyxfer.Transfer:
-        peer, frame = self.peer(target), self._frame(batch.nbytes, 0)
+        peer, frame = self.peer(target), self._new_frame(batch.nbytes, 0)
         if not peer.connected:
             # Mooncake refuses a submission to a closed port. A silent peer is left to the deadline.
             probe = peer.ping()
@@ -125,8 +125,8 @@ class Session:
         )
         return pyxfer.Transfer(frame.out[0], self.engine, peer._handle)
 
-    def _frame(self, nbytes: int, wait: float) -> Frame:
-        return Frame(lib.PYXFER_UNREGISTERED, min(self._timeout + nbytes * 1e-9, 1e9), wait)
+    def _new_frame(self, nbytes: int, wait: float) -> Frame:
+        return Frame(lib.PYXFER_ALLOW_UNREGISTERED, min(self._timeout + nbytes * 1e-9, 1e9), wait)
 
 
 def _finish(status: int, transfer: Any) -> None:
