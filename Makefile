@@ -13,7 +13,7 @@ EMULATED := tests/rdma/test_softroce.py
 OLDEST := -n 4 tests/cluster tests/test_mooncake.py tests/test_transfers.py tests/test_kvcache.py
 
 .NOTPARALLEL:
-.PHONY: demo test lint proof bench soak test-oldest test-frameworks ptx install clean
+.PHONY: demo test lint proof bench soak test-oldest test-frameworks test-wheel wheel ptx install clean
 
 demo: install
 	$(VENV)/bin/pyxfer demo $(ARGS)
@@ -56,6 +56,17 @@ test-oldest: $(VENV)/.test-tools install
 test-frameworks:
 	tools/debian_packages.sh iproute2
 	tests/frameworks/run.sh $(ARGS)
+
+# It is built from the sdist, so from what is committed. auditwheel only checks it and sets its tag.
+wheel: $(VENV)/.test-tools
+	rm -rf build/dist dist
+	$(VENV)/bin/python -m build --no-isolation --outdir build/dist
+	$(VENV)/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+test-wheel: wheel
+	tools/debian_packages.sh ibverbs-providers
+	tests/wheel/run.sh dist/*.whl $(or $(ARGS),$(PYTHON))
 
 ptx:
 	csrc/memory/cuda/make_ptx.sh
