@@ -37,8 +37,7 @@ struct reversal {
 };
 
 static inline pyxfer_status reversal_submit(struct reversal *shape, bool as_grid, pyxfer_peer *peer,
-                                            pyxfer_direction direction, pyxfer_region local,
-                                            pyxfer_region remote,
+                                            bool writes, pyxfer_region local, pyxfer_region remote,
                                             const pyxfer_transfer_options *options,
                                             pyxfer_transfer **transfer)
 {
@@ -51,6 +50,7 @@ static inline pyxfer_status reversal_submit(struct reversal *shape, bool as_grid
                              {local, part, length, remote, part, length, length - part}};
     pyxfer_grid grid = {sizeof grid, 2, fields, count, shape->up, shape->down};
     pyxfer_list list = {sizeof list, local, remote, count, shape->up, shape->down, NULL, length};
+    pyxfer_direction direction = writes ? PYXFER_WRITE : PYXFER_READ;
     return as_grid ? pyxfer_submit_grid(peer, direction, &grid, options, transfer)
                    : pyxfer_submit_list(peer, direction, &list, options, transfer);
 }

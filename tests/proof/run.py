@@ -54,6 +54,7 @@ def list_checks(full, scratch):
     """Gives each check's name, command and variables, the slowest first."""
     chaos = [sys.executable, "tests/chaos.py", *([] if full else ["--seed=1"]), "--seconds"]
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5"]
+    pytest += ["--capture=sys"]  # or a sanitizer's report would be lost with the process
     pytest += ["--timeout=600"] if full else SOME_TESTS
     for sanitizer in RUNTIMES:
         yield f"tests-{sanitizer}", pytest, preloading(sanitizer)
