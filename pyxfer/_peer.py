@@ -91,7 +91,8 @@ class Peer:
     @property
     def name(self) -> str | None:
         """The peer's own name. None for an address that has not answered yet."""
-        return text(self._describe().name) or self._name
+        info = self._describe()  # an array member does not keep its struct alive
+        return text(info.name) or self._name
 
     @property
     def connected(self) -> bool:
@@ -100,7 +101,8 @@ class Peer:
     @property
     def transport(self) -> str | None:
         """What carries host memory to the peer, once chosen. `Engine.stats` gives the reason."""
-        return text(self._describe().transport) or None
+        info = self._describe()
+        return text(info.transport) or None
 
     def region(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
         """Ask the peer for a region. With a `timeout`, wait that long for it to be registered."""

@@ -132,7 +132,7 @@ def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, tar
             transfer := peer.write(local, remote, at, at, 2, **{"timeout": 60} if at % 16 else {})
         ).wait()
         transfers.append(transfer)
-    assert theirs == ours.tobytes()
+    assert theirs == ours.tobytes() and peer.name == target.name
     assert any(transfer._handle is None for transfer in transfers)
     for transfer in transfers:
         assert isinstance(transfer, pyxfer.Transfer) and repr(transfer) == "<pyxfer.Transfer: ok>"
