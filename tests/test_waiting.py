@@ -121,18 +121,17 @@ def test_closing_wakes_every_task(engine, peer):
     assert all(isinstance(result, pyxfer.Error) for result in run(main()))
 
 
-def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, target, peer):
+def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, node):
     """In such a loop the submission does the waiting, and most transfers never get a handle."""
-    ours, theirs = pattern(1024, 1), bytearray(1024)
-    target.register(theirs, "theirs")
+    ours, peer = pattern(1024, 1), engine.connect(node.address)
+    node.register("theirs", 1024)
     local, remote = engine.register(ours), peer.region("theirs")
     transfers = []
     for at in range(0, 1024, 2):
-        (
-            transfer := peer.write(local, remote, at, at, 2, **{"timeout": 60} if at % 16 else {})
-        ).wait()
-        transfers.append(transfer)
-    assert theirs == ours.tobytes() and peer.name == target.name
+        options = {"timeout": 60} if at % 16 else {}
+        transfers.append(peer.write(local, remote, at, at, 2, **options))
+        transfers[-1].wait()
+    assert np.array_equal(node.memory("theirs"), ours) and peer.name == node.name
     assert any(transfer._handle is None for transfer in transfers)
     for transfer in transfers:
         assert isinstance(transfer, pyxfer.Transfer) and repr(transfer) == "<pyxfer.Transfer: ok>"

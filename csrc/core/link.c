@@ -170,9 +170,11 @@ static void fail_to_open(struct session *session, struct link *link, const struc
 
 static void release_quarantine(struct session *session, struct link *link)
 {
+    struct error failure;
+    error_set(&failure, link->status, "%s", link->reason);
     LIST_EACH (slice, &session->quarantine, struct slice, node)
         if (slice->rail_id == link->rail_id)
-            schedule_return(session, slice);
+            schedule_retry(session, slice, &failure);
     int64_t now = clock_now();
     /* Only now is it plain that the rail failed, rather than the peer. */
     if (link->is_wanted) {
@@ -186,6 +188,8 @@ static void release_quarantine(struct session *session, struct link *link)
 
 void link_lose_rail(struct rail *rail)
 {
+    bool had_slices = rail->slice_count;
+    schedule_recall(rail);
     struct session *session = rail->session;
     struct link *link = &session->links[rail->link];
     link->rail = NULL;
@@ -193,7 +197,7 @@ void link_lose_rail(struct rail *rail)
         fail_to_open(session, link, &rail->failure);
     if (session->state != SESSION_OPEN)
         return;
-    if (link->is_wanted) {
+    if (link->is_wanted || had_slices) {
         rail_count(rail, &(struct traffic){.errors = 1});
         if (rail->is_up || !link->variants_tried) /* the likeliest way says the most */
             text_copy(link->reason, sizeof link->reason, rail->failure.message);
@@ -203,6 +207,7 @@ void link_lose_rail(struct rail *rail)
     int64_t now = clock_now();
     if (rail->is_up) {
         link->state = LINK_FENCING;
+        link->status = rail->failure.status;
         link->failures = now - link->since > STEADY_TIME ? 0 : link->failures;
         link->since = now;
         if (rail->fenced)
@@ -216,15 +221,21 @@ void link_lose_rail(struct rail *rail)
 
 void link_fenced(struct session *session, uint64_t rail_id, const struct error *why)
 {
+    struct error told;
+    error_set(&told, PYXFER_PEER_LOST, "the peer closed its end: %s", why->message);
+    /* We may have seen the pipe close before hearing why. */
+    bool says_more = why->status != PYXFER_PEER_LOST;
     for (struct link *link = session->links; link < session->links + session->link_count; link++) {
         if (link->rail_id != rail_id)
             continue;
         if (link->rail) {
-            struct error told;
-            error_set(&told, PYXFER_PEER_LOST, "the peer closed its end: %s", why->message);
             link->rail->fenced = true;
             rail_fail(link->rail, &told);
+            if (says_more && link->rail->failure.status == PYXFER_PEER_LOST)
+                link->rail->failure = told;
         } else if (link->state == LINK_FENCING) {
+            if (says_more && link->status == PYXFER_PEER_LOST)
+                text_copy(link->reason, sizeof link->reason, told.message);
             release_quarantine(session, link);
             routes_update(session);
         }

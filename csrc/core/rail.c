@@ -1,6 +1,5 @@
 /* The life of a rail. */
 #include "core/route.h"
-#include "core/schedule.h"
 #include "core/timer.h"
 #include "core/worker.h"
 #include "transport/stream/socket.h"
@@ -229,7 +228,6 @@ void rail_tear_down(struct rail *rail)
     if (!session) {
         engine->stranger_count--;
     } else if (rail->dialled) {
-        schedule_recall(rail);
         link_lose_rail(rail);
     } else if (session->state == SESSION_OPEN) {
         session_send_fenced(session, rail->id, &rail->failure);

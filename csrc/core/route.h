@@ -26,7 +26,8 @@ struct link {
     bool has_worked, is_wanted;
     unsigned idle_ticks; /* while it is up but not wanted */
     int64_t since, retry_due;
-    char reason[256]; /* of its last failure */
+    char reason[256];     /* of its last failure */
+    pyxfer_status status; /* with which its last working rail ended */
     struct traffic traffic;
 };
 
@@ -67,6 +68,7 @@ const struct path *link_path(const struct session *session, const struct link *l
 /* Dials it, unless it has a rail or is backing off. */
 void link_want(struct session *session, struct link *link, int64_t now);
 void link_gain_rail(struct rail *rail);
+/* Also takes the rail's slices back. */
 void link_lose_rail(struct rail *rail);
 /* The target has closed its end of that rail, asked or not. */
 void link_fenced(struct session *session, uint64_t rail_id, const struct error *why);

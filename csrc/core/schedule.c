@@ -299,12 +299,17 @@ static void quarantine(struct rail *rail, struct slice *slice)
         return;
     transfer->retries++;
     rail_count(rail, &(struct traffic){.retries = 1});
-    if (++slice->attempts == MAX_ATTEMPTS) {
+}
+
+void schedule_retry(struct session *session, struct slice *slice, const struct error *failure)
+{
+    if (++slice->attempts == MAX_ATTEMPTS && !handle_is_ending(&slice->transfer->handle)) {
         struct error why;
-        error_set(&why, rail->failure.status, "a slice failed on %d rails, the last with: %s",
-                  MAX_ATTEMPTS, rail->failure.message);
-        transfer_doom(transfer, &why);
+        error_set(&why, failure->status, "a slice failed on %d rails, the last with: %s",
+                  MAX_ATTEMPTS, failure->message);
+        transfer_doom(slice->transfer, &why);
     }
+    schedule_return(session, slice);
 }
 
 void schedule_recall(struct rail *rail)

@@ -35,5 +35,8 @@ void schedule_recall(struct rail *rail);
 /* Gives a slice from the quarantine back to its transfer. */
 void schedule_return(struct session *session, struct slice *slice);
 
+/* The same, but fails the transfer if the slice has been on too many rails. */
+void schedule_retry(struct session *session, struct slice *slice, const struct error *failure);
+
 /* Fails the rails whose NICs still have slices of this transfer. */
 void schedule_reset_posted(const struct transfer *transfer);
