@@ -114,12 +114,24 @@ static void ring_bell(struct ring_pipe *self, unsigned news)
         send(self->pipe.fd, "", 1, MSG_NOSIGNAL);
 }
 
+/* A small frame is likely to be followed by its like. Storing to the next lines takes them back
+ * from the peer's cache while we would only be waiting; a prefetch does not. */
+static void reclaim_lines(struct ring_pipe *self, uint64_t bytes)
+{
+    if (bytes > SMALL_BYTES || self->sent - self->their_received > RING_BYTES - 2 * SMALL_BYTES)
+        return;
+    for (uint64_t at = CACHE_LINE; at <= bytes + CACHE_LINE; at += CACHE_LINE)
+        self->ours->ring[(self->sent + at) % RING_BYTES] = 0;
+}
+
 static int ring_flush(struct pipe *pipe)
 {
     struct ring_pipe *self = ring_of(pipe);
     if (self->sent != self->shown_sent) {
+        uint64_t bytes = self->sent - self->shown_sent;
         self->ours->sent = self->shown_sent = self->sent;
         ring_bell(self, WANTS_BYTES);
+        reclaim_lines(self, bytes);
     }
     return 1;
 }
@@ -164,6 +176,9 @@ static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
     struct ring_pipe *self = ring_of(pipe);
     if (!self->shared)
         return 0;
+    /* A peer that is polling can look a small payload's frame over while we copy the payload. */
+    if (spans->groups && spans->bytes <= SMALL_BYTES)
+        atomic_store_explicit(&self->ours->sent, self->sent, memory_order_release);
     uint64_t start = self->sent;
     ssize_t available = 0;
     bool is_large = spans->streaming || spans->bytes >= STEP_BYTES;
