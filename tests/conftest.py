@@ -56,6 +56,12 @@ def engine(make_engine):
 
 
 @pytest.fixture
+def target(make_engine):
+    """A second engine in this process."""
+    return make_engine()
+
+
+@pytest.fixture
 def node(make_node):
     return make_node()
 

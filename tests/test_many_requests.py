@@ -10,11 +10,6 @@ from harness import MIB, PATIENCE
 
 
 @pytest.fixture
-def target(make_engine):
-    return make_engine()
-
-
-@pytest.fixture
 def peer(engine, target):
     return engine.connect(target.address)
 

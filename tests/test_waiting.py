@@ -15,11 +15,6 @@ from pyxfer._native import ffi, lib
 
 
 @pytest.fixture
-def target(make_engine):
-    return make_engine()
-
-
-@pytest.fixture
 def peer(engine, target):
     return engine.connect(target.address)
 

@@ -8,10 +8,7 @@ from test_fences import (  # noqa: F401
     test_one_failed_sender_fences_the_others,
     test_revoking_a_running_sender_again_and_again,
 )
-from test_many_requests import (  # noqa: F401
-    target,
-    test_many_requests_time_out_in_mid_write,
-)
+from test_many_requests import test_many_requests_time_out_in_mid_write  # noqa: F401
 from test_transfers import *  # noqa: F403
 
 
