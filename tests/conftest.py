@@ -6,6 +6,7 @@ import os
 import pytest
 
 import pyxfer
+import release
 from harness import Child, Node
 
 # Keeps the source folder from shadowing the installed package in `python -m` and `python -c`.
@@ -48,6 +49,12 @@ def make_node(stack, settings):
 def make_child(stack):
     """Starts a bare Python process."""
     return lambda **arguments: stack.enter_context(Child(**arguments))
+
+
+@pytest.fixture(scope="session")
+def released():
+    """The `env` of a node or a child that runs the released pyxfer in place of this checkout."""
+    return release.environment()
 
 
 @pytest.fixture
