@@ -22,6 +22,8 @@ import pyxfer
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PATIENCE = 60  # seconds for what takes milliseconds on an idle machine
+SETTLE = 0.2  # seconds for what must not happen to happen, if it is going to
+OLD, NEW = 0x11, 0x22  # the bytes of memory's last user, and of its next
 ROOT = Path(__file__).parents[1]
 
 # Runs the command that follows it in a new network namespace, which has only loopback.

@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 
 import pyxfer
-from harness import KIB, MIB, PATIENCE, eventually, flood, pattern
+from harness import KIB, MIB, NEW, OLD, PATIENCE, SETTLE, eventually, flood, pattern
 
 pytestmark = pytest.mark.usefixtures("transport")
 
 POOL = 16 * MIB
-OLD, NEW = 0x11, 0x22
-SETTLE = 0.2  # time for a stray byte to land, if there is one
 
 
 @pytest.fixture
@@ -425,3 +423,33 @@ def test_a_connection_that_ends_while_a_batch_is_checked(engine, pool, node, pee
             assert (node.memory("theirs").reshape(-1, 32)[:, 16:] == turn).all()
         cut.join()
     assert peer.write(local, remote).wait() and (node.memory("theirs") == turn).all()
+
+
+@pytest.mark.parametrize("side", ["local", "remote"])
+def test_a_region_that_is_unregistered_while_a_batch_is_checked(make_engine, target, side):
+    """The request is granted only afterwards, so nothing may be sent."""
+    engine = make_engine(rdma_pack_below=0)  # so that a NIC would be given the stale key
+    peer = engine.connect(target.address)
+    ours, theirs = np.full(POOL, OLD, np.uint8), np.zeros(POOL, np.uint8)
+    offsets = np.arange(POOL // 16) * 16
+    lengths = np.where(np.arange(len(offsets)) % 2, 16, 0)  # unequal, so that checking is slow
+
+    def write(request):
+        return peer.write(local, remote, offsets, offsets, lengths, request=request)
+
+    with engine.register(ours) as local, target.register(theirs, "pool"):
+        remote, began = peer.region("pool"), time.monotonic()
+        write(0).cancel()
+        duration = time.monotonic() - began
+    for request in range(1, 13):
+        with engine.register(ours) as local, target.register(theirs, "pool") as region:
+            remote, going = peer.region("pool"), local if side == "local" else region
+            unregistering = threading.Timer(duration * request / 12, going.unregister)
+            unregistering.start()
+            with pytest.raises((pyxfer.StaleError, pyxfer.RevokedError)):
+                transfer = write(request)
+                unregistering.join()
+                with target.expect(request):
+                    transfer.wait()
+            unregistering.join()
+    assert not theirs.any() and not engine.stats()["counters"]["retries"]
