@@ -6,6 +6,7 @@ pool of ordinary numpy memory.  A timed transfer starts from plain Python lists
 and ends at confirmed completion.  Engines take turns within every repeat, and
 a pair is suspended outside its turn because some engines spin while idle.
 Every turn carries freshly altered bytes, which are compared afterwards.
+An engine that is missing, fails, hangs or corrupts makes the exit status 1.
 
 ``pyxfer-tcp`` and ``pyxfer-local`` go through the stand-in for Mooncake.  The
 ``pyxfer-native-*`` engines use pyxfer's own API, and start from NumPy arrays.
@@ -879,6 +880,16 @@ def print_report(report: dict[str, Any]) -> None:
         print_table("Footprint (initiator+target)", [["engine", *keys], *rows])
 
 
+def failures(report: dict[str, Any]) -> list[str]:
+    """A line for each engine that did not start, and for each cell that has no figure."""
+    cells = {f"{r['engine']} {r['workload']} {r['op']}": r for r in report["results"]}
+    return [
+        f"{name}: {facts['status']}: {facts['detail']}"
+        for name, facts in (report["engines"] | cells).items()
+        if facts["status"] != "ok"
+    ]
+
+
 def choose(names: Sequence[str]) -> Callable[[str], list[str]]:
     def parse(patterns: str) -> list[str]:
         chosen: list[str] = []
@@ -929,7 +940,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         report = measure(args, Path(scratch))
     print_report(report)
-    return int(any(result["status"] == "CORRUPT" for result in report["results"]))
+    for failure in (found := failures(report)):
+        print(failure, file=sys.stderr)
+    return int(bool(found))
 
 
 if __name__ == "__main__":
