@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from gpu.gpus import has_real_gpu
 
 from harness import ROOT
 
@@ -34,9 +35,10 @@ def test_a_real_models_tokens_match(transport):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
 @pytest.mark.parametrize("transport", ["tcp", "cuda,shm"])
 def test_a_real_models_tokens_match_on_a_gpu(transport):
+    if not has_real_gpu():
+        pytest.skip("needs a real GPU")
     run(ROOT / "examples/disaggregated_llm.py", "--device", "cuda", transport=transport)
 
 

@@ -15,8 +15,13 @@ def allocator(request):
 
 
 @pytest.fixture
-def make_node(stack, settings):
-    return lambda name=None, **more: stack.enter_context(GpuNode(name, **settings | more))
+def make_node(stack, settings, request):
+    def make(name=None, **more):
+        node = stack.enter_context(GpuNode(name, **settings | more))
+        request.node.user_properties.append(("runs_on", node.runs_on))  # for the GPU kit's report
+        return node
+
+    return make
 
 
 @pytest.fixture

@@ -22,9 +22,10 @@ MARGIN_BYTE = 0xA5
 
 @functools.cache
 def has_real_gpu():
-    """Whether there is a GPU, and a torch whose allocators can be tried on it."""
+    """Whether a real driver has a GPU, and there is a torch whose allocators can be tried on it."""
     probe = (
-        "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0\n"
+        "import ctypes; driver = ctypes.CDLL('libcuda.so.1')\n"
+        "assert driver.cuInit(0) == 0 and not hasattr(driver, 'double_count')\n"
         "import torch; assert torch.cuda.is_available()"
     )
     return not subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode
@@ -93,6 +94,7 @@ class GpuNode(Node):
 
     def __init__(self, name=None, *, allocator="default", double=None, gpu=0, env=(), **settings):
         real = double is None and has_real_gpu()
+        self.runs_on = "GPU" if real else "double", allocator
         if real:
             base = {"PYTORCH_CUDA_ALLOC_CONF": TORCH_ALLOCATORS[allocator]}
         else:
@@ -186,7 +188,7 @@ def copied(destination, source, to, start, lengths):
 def check_move(initiator, target, direction, lengths, *, offsets=None, seed=0):
     """Move pieces between the regions "kv", check every byte of both, and give the transports."""
     ours, theirs = initiator.memory("kv"), target.memory("kv")
-    here, there = offsets or (scatter([seed, end], lengths, len(ours)) for end in (0, 1))
+    here, there = offsets or (scatter(np.append(seed, end), lengths, len(ours)) for end in (0, 1))
     transports = initiator.move(direction, "kv", "kv", here, there, lengths)
     if direction == "write":
         theirs = copied(theirs, ours, there, here, lengths)
