@@ -13,7 +13,7 @@ EMULATED := tests/rdma/test_softroce.py
 OLDEST := -n 4 tests/cluster tests/test_mooncake.py tests/test_transfers.py tests/test_kvcache.py
 
 .NOTPARALLEL:
-.PHONY: demo test lint proof bench soak test-oldest test-frameworks test-wheel wheel ptx install clean
+.PHONY: demo test lint proof bench soak test-oldest test-frameworks test-wheel wheel gpu-kit ptx install clean
 
 demo: install
 	$(VENV)/bin/pyxfer demo $(ARGS)
@@ -67,6 +67,11 @@ wheel: $(VENV)/.test-tools
 test-wheel: wheel
 	tools/debian_packages.sh ibverbs-providers
 	tests/wheel/run.sh dist/*.whl $(or $(ARGS),$(PYTHON))
+
+# Mooncake needs these libraries, and the kit carries them for a machine that lacks them.
+gpu-kit: $(VENV)/.build-tools
+	tools/debian_packages.sh ibverbs-providers libcurl4 libnuma1
+	$(VENV)/bin/python tools/gpu_kit/build.py
 
 ptx:
 	csrc/memory/cuda/make_ptx.sh

@@ -3,147 +3,152 @@
 
 The receiver replays a CUDA graph of matrix products, back to back, while the sender writes a batch
 of pages at a steady rate. Each row gives the transfers' latency with the receiver idle and busy,
-and how much longer a replay takes during the transfers than without them. Every row is measured
-with the driver's default hardware queues, and with CUDA_DEVICE_MAX_CONNECTIONS=1.
+and how much longer a replay takes during the transfers than before and after them. Every row is
+measured with the driver's default hardware queues, and with CUDA_DEVICE_MAX_CONNECTIONS=1. The last
+batch's bytes are compared, and any error makes the exit status 1.
 """
 
 import argparse
 import itertools
-import json
 import multiprocessing
 import os
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from gpu_process import Process, Row, blocks, exit_with, fill, new_pool, print_rows, require_equal
 
 import pyxfer
 from yardstick import WORKLOADS, choose, isolate
 
-POOL_BYTES = 2 << 30
-LAYERS, WIDTH, TOKENS = 32, 8192, 2048  # each product fills every multiprocessor
+LAYERS = 32
 
 
-def capture_model() -> Any:
-    weights = torch.randn(WIDTH, WIDTH, dtype=torch.bfloat16, device="cuda") / WIDTH**0.5
-    tokens = torch.randn(TOKENS, WIDTH, dtype=torch.bfloat16, device="cuda")
-    torch.matmul(tokens, weights)  # the library sets itself up outside the capture
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        hidden = tokens
-        for _ in range(LAYERS):
-            hidden = hidden @ weights
-    return graph, (weights, tokens)
+class Receiver:
+    def __init__(self, transports: str, stop: Any, args: argparse.Namespace) -> None:
+        self.stop = stop
+        self.pool = new_pool(args.pool_mib << 20)
+        kind = {"dtype": torch.bfloat16, "device": "cuda"}
+        self.weights = torch.randn(args.width, args.width, **kind) / args.width**0.5
+        self.tokens = torch.randn(args.width // 4, args.width, **kind)
+        torch.matmul(self.tokens, self.weights)  # the library sets itself up outside the capture
+        torch.cuda.synchronize()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            hidden = self.tokens
+            for _ in range(LAYERS):
+                hidden = hidden @ self.weights
+        self.engine = pyxfer.Engine(transports=transports)
+        self.region = self.engine.register(self.pool, "kv")
+
+    def address(self) -> str:
+        return self.engine.address
+
+    def replay(self) -> float:
+        """Keep two replays queued until told to stop. Return the seconds that one takes."""
+        queued, replays, start = [], 0, time.perf_counter()
+        while not (replays and self.stop.is_set()):
+            self.graph.replay()
+            replays += 1
+            queued.append(torch.cuda.current_stream().record_event())
+            if len(queued) == 2:
+                queued.pop(0).synchronize()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / replays
+
+    def check(self, size: int, source_slots: Any, slots: Any) -> None:
+        sent = blocks(fill(new_pool(self.pool.nbytes), 0), size)[torch.as_tensor(source_slots)]
+        require_equal(blocks(self.pool, size)[torch.as_tensor(slots)], sent, "the last batch")
 
 
-def replay_until_told(graph: Any, link: Connection) -> float:
-    """Keep two replays queued, so that the GPU never idles. Return the seconds that one takes."""
-    queued, replays, start = [], 0, time.perf_counter()
-    while not link.poll():
-        graph.replay()
-        replays += 1
-        queued.append(torch.cuda.current_stream().record_event())
-        if len(queued) == 2:
-            queued.pop(0).synchronize()
-    torch.cuda.synchronize()
-    elapsed = time.perf_counter() - start
-    link.recv()
-    return elapsed / replays
+class Sender:
+    def __init__(self, transports: str, args: argparse.Namespace) -> None:
+        self.rate, self.rng = args.rate, np.random.default_rng(0)
+        torch.cuda.set_device(args.sender_gpu)
+        self.pool = fill(new_pool(args.pool_mib << 20), 0)
+        torch.cuda.synchronize()
+        self.engine = pyxfer.Engine(transports=transports)
+        self.local = self.engine.register(self.pool)
+
+    def connect(self, address: str) -> None:
+        self.peer = self.engine.connect(address)
+        self.remote = self.peer.region("kv")
+
+    def write_for(self, seconds: float, count: int, size: int) -> tuple[list[float], set[str], Any]:
+        """Return each transfer's time, the transports, and the last batch's slots at both ends."""
+        times, transports, start = [], set(), time.perf_counter()
+        while not times or time.perf_counter() - start < seconds:
+            slots = [self.rng.choice(self.pool.nbytes // size, count, False) for _ in range(2)]
+            offsets = [side * size for side in slots]
+            time.sleep(max(0, start + len(times) / self.rate - time.perf_counter()))
+            began = time.perf_counter()
+            transfer = self.peer.write(self.local, self.remote, *offsets, size)
+            transfer.wait()
+            times.append(time.perf_counter() - began)
+            transports.update(transfer.stats()["transports"])
+        return times, transports, slots
 
 
-def pages(pool: Any, size: int, slots: Any) -> Any:
-    return pool[: POOL_BYTES // size * size].view(-1, size)[torch.as_tensor(slots)].cpu().numpy()
-
-
-def receive(transports: str, link: Connection) -> None:
-    pool = torch.zeros(POOL_BYTES, dtype=torch.uint8, device="cuda")
-    graph, _inputs = capture_model()
-    with pyxfer.Engine(transports=transports) as engine:
-        engine.register(pool, "kv")
-        link.send(engine.address)
-        while order := link.recv():
-            link.send(replay_until_told(graph, link) if order == "replay" else pages(pool, *order))
-
-
-def send(transports: str, link: Connection, args: argparse.Namespace) -> None:
-    pool = torch.empty(POOL_BYTES, dtype=torch.uint8, device=f"cuda:{args.sender_gpu}").random_()
-    torch.cuda.synchronize(pool.device)
-    rng = np.random.default_rng(0)
-    with pyxfer.Engine(transports=transports) as engine:
-        local, peer = engine.register(pool), engine.connect(link.recv())
-        remote = peer.region("kv")
-
-        def write_for(seconds: float, count: int, size: int) -> tuple[list[float], Any, Any]:
-            times, start = [], time.perf_counter()
-            while not times or time.perf_counter() - start < seconds:
-                ours, theirs = (rng.choice(POOL_BYTES // size, count, False) for _ in range(2))
-                time.sleep(max(0, start + len(times) / args.rate - time.perf_counter()))
-                began = time.perf_counter()
-                peer.write(local, remote, ours * size, theirs * size, size).wait()
-                times.append(time.perf_counter() - began)
-            return times, ours, theirs
+def measure(transports: str, connections: str, args: argparse.Namespace) -> Iterator[Row]:
+    env = {} if connections == "default" else {"CUDA_DEVICE_MAX_CONNECTIONS": connections}
+    stop, timeout = multiprocessing.get_context("fork").Event(), args.seconds + args.timeout
+    with (
+        Process(Receiver, transports, stop, args, env=env, timeout=timeout) as receiver,
+        Process(Sender, transports, args, env=env, timeout=timeout) as sender,
+    ):
 
         def beside_model(work: Any, *arguments: Any) -> tuple[Any, float]:
-            link.send("replay")
+            stop.clear()
+            receiver.start("replay")
             result = work(*arguments)
-            link.send("stop")
-            return result, link.recv()
+            stop.set()
+            return result, receiver.result()
 
+        sender.call("connect", receiver.call("address"))
         for name in args.workloads:
-            count, size = WORKLOADS[name].count, WORKLOADS[name].size
-            write_for(0.2, count, size)
-            idle, _, _ = write_for(args.seconds, count, size)
-            beside_model(time.sleep, 1)  # the clocks settle under load
-            _, alone = beside_model(time.sleep, args.seconds)
-            (busy, ours, theirs), shared = beside_model(write_for, args.seconds, count, size)
-            link.send((size, theirs))
-            row = {
-                "transports": transports,
-                "max_connections": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "default"),
+            batch = WORKLOADS[name].count, WORKLOADS[name].size
+            sender.call("write_for", args.seconds / 10, *batch)
+            idle, _, _ = sender.call("write_for", args.seconds / 2, *batch)
+            beside_model(time.sleep, args.seconds / 2)  # the clocks settle under load
+            _, before = beside_model(time.sleep, args.seconds / 2)
+            written, shared = beside_model(sender.call, "write_for", args.seconds, *batch)
+            _, after = beside_model(time.sleep, args.seconds / 2)
+            busy, used, slots = written
+            receiver.call("check", batch[1], *slots)
+            alone = (before + after) / 2
+            yield {
                 "workload": name,
+                "transport": "+".join(sorted(used)),
                 "transfers": len(busy),
                 "idle_p99_us": round(np.percentile(idle, 99) * 1e6),
                 "busy_p50_us": round(np.percentile(busy, 50) * 1e6),
                 "busy_p99_us": round(np.percentile(busy, 99) * 1e6),
                 "replay_us": round(alone * 1e6),
-                "model_slowdown": round(shared / alone, 3),
-                "verified": np.array_equal(link.recv(), pages(pool, size, ours)),
+                "slowdown_percent": round(100 * (shared / alone - 1), 1),
+                "drift_percent": round(100 * abs(after - before) / alone, 1),
             }
-            print(json.dumps(row), flush=True)
-            if not row["verified"]:
-                raise SystemExit("the pages did not arrive intact")
-    link.send(None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transports", type=choose(["cuda", "shm", "tcp"]), default="cuda,tcp")
-    parser.add_argument("--workloads", type=choose(list(WORKLOADS)), default="mla,paged")
-    parser.add_argument("--seconds", type=float, default=5, help="for each measurement")
-    parser.add_argument("--rate", type=float, default=100, help="the most transfers in a second")
-    parser.add_argument("--sender-gpu", type=int, default=0, help="the receiver has GPU 0")
+    add = parser.add_argument
+    add("--transports", type=choose(["cuda", "shm", "tcp"]), default="cuda,tcp")
+    add("--workloads", type=choose(list(WORKLOADS)), default="mla,paged")
+    add("--seconds", type=float, default=5, help="of transfers beside the model, for each row")
+    add("--rate", type=float, default=100, help="the most transfers in a second")
+    add("--sender-gpu", type=int, default=0, help="the receiver has GPU 0")
+    add("--width", type=int, default=8192, help="of the matrices: the default fills an H100")
+    add("--pool-mib", type=int, default=2048, help="of each process")
+    add("--timeout", type=float, default=60, help="seconds before a process counts as hung")
     args = parser.parse_args()
     isolate()
-    spawn = multiprocessing.get_context("spawn")
-    for transports, connections in itertools.product(args.transports, [None, "1"]):
-        os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
-        if connections:
-            os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = connections
-        near, far = spawn.Pipe()
-        with near, far:
-            sides = [
-                spawn.Process(target=receive, args=(transports, far)),
-                spawn.Process(target=send, args=(transports, near, args)),
-            ]
-            for side in sides:
-                side.start()
-        for side in sides:
-            side.join()
-        if any(side.exitcode for side in sides):
-            raise SystemExit(1)
+    os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
+    exit_with(
+        print_rows({"allowed": allowed, "max_connections": queues}, measure(allowed, queues, args))
+        for queues, allowed in itertools.product(["default", "1"], args.transports)
+    )
 
 
 if __name__ == "__main__":
