@@ -1,6 +1,6 @@
 """Processes transfer, cancel, revoke, freeze and die at random, while a model checks every byte.
 
-The test runs in rounds. Each allows a few kinds of trouble, and only the errors that those explain.
+The test runs in rounds. Each allows a few kinds of fault, and only the errors that those explain.
 The seed fixes the choices, but not the timing. docs/testing.md says what is checked.
 """
 
@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent))
 
 from proof import chaos_node as inside
-from proof.chaos_cast import PEER_TIMEOUT, SETTINGS, VETERANS, Host, Move, Request
+from proof.chaos_cast import NEVER_KILLED, PEER_TIMEOUT, SETTINGS, Host, Move, Request
 from proof.chaos_model import REGIONS, Cargo, Shape
 
 import pyxfer
@@ -29,18 +29,18 @@ STEPS_IN_A_ROUND = 120
 HEAP_SLACK, RESIDENT_SLACK = 256 * KIB, 24 * MIB
 
 LOST = (pyxfer.PeerLostError, pyxfer.RefusedError, pyxfer.NoPathError)
-WITHDRAWN = (pyxfer.RevokedError, pyxfer.StaleError)
-# Each kind of trouble is a method of Chaos, and explains these errors.
-TROUBLE = {
+REVOKED = (pyxfer.RevokedError, pyxfer.StaleError)
+# Each kind of fault is a method of Chaos, and explains these errors.
+FAULTS = {
     "hurry": (pyxfer.TimedOutError,),
     "cancel": (pyxfer.CancelledError,),
     "revoke": (pyxfer.RevokedError,),
-    "unregister": WITHDRAWN,
+    "unregister": REVOKED,
     "disconnect": (*LOST, pyxfer.CancelledError),
     "close_peer": (*LOST, pyxfer.CancelledError),
     "cut": LOST,
     "freeze": LOST,
-    "restart": LOST + WITHDRAWN,
+    "restart": LOST + REVOKED,
 }
 
 
@@ -50,7 +50,7 @@ class Chaos:
         self.hosts = [Host(number, self.random) for number in range(len(SETTINGS))]
         self.keys = itertools.count(1)
         self.tally, self.history = collections.Counter(), collections.deque(maxlen=60)
-        self.moves, self.requests, self.weather, self.errors = {}, [], [], []
+        self.moves, self.requests, self.faults, self.errors = {}, [], [], []
         self.last_stall = 0
 
     def note(self, event, *details):
@@ -65,7 +65,7 @@ class Chaos:
         return self.random.choice(choices) if choices else None
 
     def timeout(self):
-        hurries = "hurry" in self.weather and self.random.random() < 0.3
+        hurries = "hurry" in self.faults and self.random.random() < 0.3
         return 10 ** self.random.uniform(-4, -1.3) if hurries else DEADLINE
 
     # ------------------------------------------------------------------------------ the traffic
@@ -91,7 +91,7 @@ class Chaos:
         target, shape = move.target, move.cargo.shape
         handles = [target.handles[slot.region] for slot in shape.remote]
         stale = target.stale_handles.get(shape.remote[-1].region)
-        if stale and "unregister" in self.weather and self.random.random() < 0.1:
+        if stale and "unregister" in self.faults and self.random.random() < 0.1:
             handles[-1], move.is_stale = stale, True
         options["timeout"] = self.timeout()
         if move.notifies:
@@ -201,10 +201,10 @@ class Chaos:
         cargo.release_source()
 
     def is_retried(self, move, error):
-        """A failed write must not land on top of the next one through the same peer handle."""
+        """A failed write must not overwrite the next one through the same peer handle."""
         return (
             isinstance(error, pyxfer.TimedOutError | pyxfer.CancelledError | pyxfer.PeerLostError)
-            and "close_peer" not in self.weather
+            and "close_peer" not in self.faults
             and move.cargo.writes
             and move.cargo.holds_source
             and move.cargo.holds_destination
@@ -214,7 +214,7 @@ class Chaos:
 
     @staticmethod
     def fence(moves):
-        """The target has withdrawn its memory from these."""
+        """The target has fenced these."""
         for move in moves:
             move.cargo.release_destination() if move.cargo.writes else move.cargo.release_source()
 
@@ -223,7 +223,7 @@ class Chaos:
         for move in moves:
             move.cargo.release_source() if move.cargo.writes else move.cargo.release_destination()
 
-    # ------------------------------------------------------------------------------ the trouble
+    # ------------------------------------------------------------------------------- the faults
 
     def hurry(self):
         self.transfer()  # timeout() does the rest
@@ -303,8 +303,8 @@ class Chaos:
             self.note("freeze", host.name)
             self.hold(host, 1.5 * PEER_TIMEOUT if self.random.random() < 0.03 else 0.04)
 
-    def ambush(self):
-        """Catch a transfer half done: its two ends run only by turns, and then trouble comes."""
+    def interleave(self):
+        """Catch a transfer half done: its two ends run only by turns, and then a fault comes."""
         if len(self.awake()) < len(self.hosts):
             return
         ends = self.random.sample(self.hosts, 2)
@@ -314,7 +314,7 @@ class Chaos:
             request = Request(next(self.keys), ends[1], writes, 1, [(ends[0], False)], [])
             self.requests.append(request)
             self.expect(request)
-        self.note("ambush")
+        self.note("interleave")
         self.hold(ends[1])
         self.send_part(request) if request else self.transfer(*ends)
         for _ in range(self.random.randrange(7)):
@@ -322,7 +322,7 @@ class Chaos:
             self.let_go(ends[1])
             time.sleep(0.0005)
             ends.reverse()
-        self.make_trouble()
+        self.inject_fault()
         if ends[1].frozen_until is not None:
             self.let_go(ends[1])
 
@@ -336,8 +336,8 @@ class Chaos:
         host.node.thaw()
         host.frozen_until = None
 
-    def make_trouble(self):
-        getattr(self, self.pick(self.weather))()
+    def inject_fault(self):
+        getattr(self, self.pick(self.faults))()
 
     def thaw(self):
         for host in self.hosts:
@@ -348,7 +348,7 @@ class Chaos:
     def restart(self):
         if self.random.random() > 0.1:
             return  # it takes as long as hundreds of other steps
-        host = self.busy_host(self.hosts[VETERANS:])
+        host = self.busy_host(self.hosts[NEVER_KILLED:])
         self.note("restart", host.name)
         host.node.kill()
         host.node.close()
@@ -400,7 +400,7 @@ class Chaos:
             self.errors = [(key, error) for key, error in self.errors if key != work.key]
 
     def check_errors(self, started):
-        allowed = tuple(error for trouble in self.weather for error in TROUBLE[trouble])
+        allowed = tuple(error for fault in self.faults for error in FAULTS[fault])
         if self.last_stall > started - PEER_TIMEOUT:
             allowed += (*LOST, pyxfer.TimedOutError)
         for key, error in self.errors:
@@ -411,14 +411,14 @@ class Chaos:
 
     def play_round(self):
         started = time.monotonic()
-        self.weather = self.random.sample(list(TROUBLE), self.random.choice([1, 1, 2, 3, 9]))
-        self.note("round", self.weather)
+        self.faults = self.random.sample(list(FAULTS), self.random.choice([1, 1, 2, 3, 9]))
+        self.note("round", self.faults)
         traffic = [self.transfer] * 3 + [self.advance_request] * 3 + [self.poll] * 6
-        traffic += [self.ambush] * 2
+        traffic += [self.interleave] * 2
         for _ in range(STEPS_IN_A_ROUND):
             self.step(self.pick(traffic))
             if self.random.random() < 0.1:
-                self.step(self.make_trouble)
+                self.step(self.inject_fault)
         while len(self.awake()) < len(self.hosts) or any(host.work for host in self.hosts):
             self.step(self.wind_down)
         for host in self.hosts:
@@ -449,12 +449,12 @@ class Chaos:
         self.moves, self.requests, self.errors = {}, [], []
 
     def run(self, seconds):
-        end, veterans = time.monotonic() + seconds, self.hosts[:VETERANS]
+        end, survivors = time.monotonic() + seconds, self.hosts[:NEVER_KILLED]
         self.play_round()  # after which Python and NumPy have loaded all that they need
-        before = [host.node.call(inside.memory) for host in veterans]
+        before = [host.node.call(inside.memory) for host in survivors]
         while time.monotonic() < end:
             self.play_round()
-        for host, (heap, resident) in zip(veterans, before, strict=True):
+        for host, (heap, resident) in zip(survivors, before, strict=True):
             now = host.node.call(inside.memory)
             print(
                 f"{host.name}: {host.resources()} as at the start; heap {heap >> 10} -> "
@@ -479,7 +479,7 @@ def main():
         try:
             chaos.run(arguments.seconds)
         except BaseException:
-            print(f"The last events, with the trouble {chaos.weather}:")
+            print(f"The last events, with the faults {chaos.faults}:")
             for when, *event in chaos.history:
                 print(f"{when:.4f}", *event)
             raise

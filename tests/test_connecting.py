@@ -53,16 +53,16 @@ def test_another_user_gets_tcp_and_no_shared_memory(engine, make_child):
         here.engine.register(here.pages, "pool")
         return here.engine.address
 
-    stranger = make_child()
-    peer = engine.connect(stranger.call(serve_as_nobody))
+    other_user = make_child()
+    peer = engine.connect(other_user.call(serve_as_nobody))
     transfer = peer.write(engine.register(b"data"), peer.region("pool"))
     assert transfer.wait() and transfer.stats()["transports"] == ["tcp"]
-    assert stranger.call(lambda here: here.pages) == b"data"
+    assert other_user.call(lambda here: here.pages) == b"data"
     assert "user" in str(engine.stats()["peers"])
 
 
 @pytest.mark.parametrize(
-    ("listen", "dial"),
+    ("listen", "address"),
     [
         ("::1", "[::1]:{}"),
         ("[::1]:0", " [::1]:{} "),
@@ -70,14 +70,14 @@ def test_another_user_gets_tcp_and_no_shared_memory(engine, make_child):
         ("localhost", "LOCALHOST:{}"),
     ],
 )
-def test_ipv6_and_host_names(engine, make_node, transport, listen, dial):
+def test_ipv6_and_host_names(engine, make_node, transport, listen, address):
     if "::1" in listen:
         try:
             socket.create_server(("::1", 0), family=socket.AF_INET6).close()
         except OSError:
             pytest.skip("this host has no IPv6 loopback")
     node = make_node(listen=listen)
-    assert exchange(engine, node, dial.format(node.address.rpartition(":")[2]))[0] == [transport]
+    assert exchange(engine, node, address.format(node.address.rpartition(":")[2]))[0] == [transport]
 
 
 @pytest.mark.parametrize("address", ["", "127.0.0.1", "127.0.0.1:99999", "[::1:80", "a\0b:1", 80])

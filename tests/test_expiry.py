@@ -1,4 +1,4 @@
-"""A write that was given up does not land when its frozen target thaws."""
+"""A write that has timed out is dropped when its frozen target resumes."""
 
 import time
 
@@ -14,7 +14,7 @@ from harness import KIB, MIB, eventually, pattern
     ("limits", "error"),
     [({"timeout": 2}, pyxfer.TimedOutError), ({"peer_timeout": 2}, pyxfer.PeerLostError)],
 )
-def test_a_write_that_was_given_up_never_lands(make_engine, node, transport, nbytes, limits, error):
+def test_a_write_that_has_timed_out_is_dropped(make_engine, node, transport, nbytes, limits, error):
     node.register("pool", nbytes, fill=7)
     node.register("other", 8 * MIB)
     engine = make_engine(**limits)
@@ -31,7 +31,7 @@ def test_a_write_that_was_given_up_never_lands(make_engine, node, transport, nby
 
 
 def test_a_slice_that_expires_early_is_sent_again(make_node, transport):
-    """Time during which the sender is stopped is not silence, so it has not given up."""
+    """A sender that is stopped counts no missed heartbeats, so its transfer has not failed."""
     sender, target = make_node(peer_timeout=2), make_node(peer_timeout=60)
     sender.register("source", 32 * MIB, seed=1)
     target.register("pool", 32 * MIB)

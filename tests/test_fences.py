@@ -50,8 +50,8 @@ def write_page(node, page, **options):
     """Start to write one page, and keep the transfer as `here.transfer`."""
 
     def start(here):
-        place = page * 4 * KIB
-        here.transfer = here.peer.write(here.local, here.remote, 0, place, 4 * KIB, **options)
+        offset = page * 4 * KIB
+        here.transfer = here.peer.write(here.local, here.remote, 0, offset, 4 * KIB, **options)
 
     node.call(start)
 
@@ -65,7 +65,9 @@ def written_pages(pages):
 
 
 @pytest.mark.parametrize("fence", ["revoke", "deadline", "unregister", "disconnect", "close"])
-def test_a_sender_frozen_in_mid_write_lands_nothing_after_a_fence(engine, pool, make_sender, fence):
+def test_a_sender_frozen_in_mid_write_writes_nothing_after_a_fence(
+    engine, pool, make_sender, fence
+):
     pages, region = pool
     sender = make_sender()
     start_flood(sender, request=7)
@@ -129,7 +131,7 @@ def test_other_requests_go_on_after_a_revoke(engine, pool, make_sender):
     other = np.zeros(POOL, np.uint8)
     engine.register(other, "other")
     sender = make_sender()
-    doomed, spared = engine.expect(1), engine.expect(2)
+    revoked, spared = engine.expect(1), engine.expect(2)
     start_flood(sender, request=1)
     eventually(pool[0].any)
 
@@ -137,7 +139,7 @@ def test_other_requests_go_on_after_a_revoke(engine, pool, make_sender):
         here.other = here.peer.write(here.local, here.peer.region("other"), request=2)
 
     sender.call(start_other)
-    doomed.revoke()
+    revoked.revoke()
     assert spared.wait() and sender.call(lambda here: here.other.wait())
     assert (other == OLD).all()
     assert spared.revoke() is False
@@ -159,7 +161,7 @@ def test_a_sender_that_starts_after_the_revoke_moves_nothing(engine, pool, make_
     write_page(sender, 3, request=0, timeout=SETTLE)
     with pytest.raises(pyxfer.TimedOutError):
         finish(sender)
-    sender.call(lambda here: here.peer.ping().wait())  # the news of its failure has come
+    sender.call(lambda here: here.peer.ping().wait())  # the receiver now knows that it failed
     assert not pool[0].any()
     # Nothing is remembered: the id serves a new request, and the old transfer stays dead.
     arrival = engine.expect(0)
@@ -198,20 +200,20 @@ def test_an_arrival_waits_for_a_large_transfer_before_the_last(engine, pool, mak
     assert (pool[0][::-1] == OLD).all()
 
 
-@pytest.mark.parametrize("mishap", ["cancels", "times out", "is out of range", "closes its peer"])
-def test_the_receiver_hears_that_a_sender_failed(engine, pool, make_sender, mishap):
+@pytest.mark.parametrize("fault", ["cancels", "times out", "is out of range", "closes its peer"])
+def test_the_receiver_hears_that_a_sender_failed(engine, pool, make_sender, fault):
     sender = make_sender()
     arrival = engine.expect(7, senders=2, timeout=600)
-    if mishap == "is out of range":
+    if fault == "is out of range":
         write_page(sender, POOL, request=7)
     else:
-        start_flood(sender, request=7, timeout=1 if mishap == "times out" else 600)
+        start_flood(sender, request=7, timeout=1 if fault == "times out" else 600)
         eventually(pool[0].any)
-    if mishap == "cancels":
+    if fault == "cancels":
         sender.call(lambda here: here.transfer.cancel())
-    elif mishap == "closes its peer":
+    elif fault == "closes its peer":
         sender.call(lambda here: here.peer.close())
-    lost = [pyxfer.PeerLostError] if mishap == "closes its peer" else []
+    lost = [pyxfer.PeerLostError] if fault == "closes its peer" else []
     with pytest.raises((pyxfer.SenderFailedError, *lost)):
         arrival.wait(PATIENCE)
     pool[0][:] = NEW
@@ -321,7 +323,7 @@ def test_a_disconnected_peer_may_come_back(engine, pool, make_sender):
     assert finish(sender) and handle.ping().wait()
     assert written_pages(pool[0]) == [2]
     with pytest.raises(pyxfer.NotFoundError):
-        engine.disconnect("a stranger")
+        engine.disconnect("an unknown name")
 
 
 @pytest.mark.parametrize("reused", ["request", "memory"])
@@ -364,7 +366,7 @@ def test_a_read_that_races_a_revoke_never_succeeds_with_the_new_bytes(engine, po
         assert reader.result()
 
 
-def test_a_retry_is_not_spoilt_by_the_write_that_was_given_up(make_engine, make_node):
+def test_a_retry_is_not_overwritten_by_the_write_that_timed_out(make_engine, make_node):
     engine, node = make_engine(workers=8), make_node(workers=8)  # so that there are several lanes
     node.register("pool", POOL)
     ours, peer = pattern(POOL, 0), engine.connect(node.address)

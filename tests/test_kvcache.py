@@ -211,7 +211,7 @@ def test_layer_by_layer_arrives_with_the_last_layer(pair):
     np.testing.assert_array_equal(target[:, :, 2], source[:, :, 1])
 
 
-def test_nothing_lands_after_revoke(pair):
+def test_nothing_is_written_after_revoke(pair):
     a, b, peer = pair
     target = pool()
     ours, theirs = cache(a, pool(seed=1)), cache(b, target)
@@ -234,7 +234,7 @@ def test_a_replaced_cache_is_described_again(pair):
     with cache(b, pool()):
         ours.send(peer, [1], [2]).wait()
     cache(b, target)
-    with contextlib.suppress(pyxfer.Error):  # the news may still be on its way
+    with contextlib.suppress(pyxfer.Error):  # the sender may not have heard yet
         ours.send(peer, [1], [0, 3], tokens=4).wait()
     ours.send(peer, [1], [0, 3], tokens=4).wait()
     np.testing.assert_array_equal(target[:, :, 3], source[:, :, 1, 2:])

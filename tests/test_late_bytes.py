@@ -21,7 +21,7 @@ FENCE, COMMIT, WITHDRAW_REGION = message(6), message(4), message(13)
 
 @pytest.fixture
 def settings():
-    """Several lanes, and nothing that ends by silence or expires during a test."""
+    """Several lanes, and no timeout that passes during a test."""
     return {"transports": "tcp", "workers": 4, "timeout": 600, "peer_timeout": 600}
 
 
@@ -58,7 +58,7 @@ def path(stack, engine, target):
     return Path(engine, target, stack.enter_context(Relay(target.address)))
 
 
-def test_a_cancelled_write_never_lands_on_a_later_one(path):
+def test_a_cancelled_write_never_overwrites_a_later_one(path):
     cancelled, late = path.write_and_hold()
     assert cancelled.cancel()
     later = path.write(NEW)
@@ -67,7 +67,7 @@ def test_a_cancelled_write_never_lands_on_a_later_one(path):
     assert later.wait() and (path.page == NEW).all()
 
 
-def test_a_write_on_a_broken_connection_never_lands_after_its_retry(path):
+def test_a_write_on_a_broken_connection_is_never_copied_after_its_retry(path):
     """The initiator has seen the break. The target has not, and hears of it late."""
     transfer, late = path.write_and_hold()
     path.relay.catch(FENCE)
@@ -81,7 +81,7 @@ def test_a_write_on_a_broken_connection_never_lands_after_its_retry(path):
         assert transfer.wait() and (path.page == OLD).all()
 
 
-def test_a_write_of_a_lost_session_never_lands_on_one_of_the_next(path):
+def test_a_write_of_a_lost_session_never_overwrites_one_of_the_next(path):
     lost, late = path.write_and_hold()
     for stream in list(path.relay.streams):
         stream.hold()
@@ -121,7 +121,7 @@ def test_nothing_succeeds_while_the_target_still_copies_what_was_lost(stack, pat
 
 @pytest.mark.parametrize("held", ["the whole frame", "half the payload"])
 @pytest.mark.parametrize("fence", ["revoke", "unregister", "disconnect"])
-def test_bytes_in_the_network_never_land_after_a_fence(engine, target, path, fence, held):
+def test_bytes_in_the_network_are_dropped_after_a_fence(engine, target, path, fence, held):
     """Not even if the request id, the region's name and its memory are all in use again."""
     arrival = target.expect(7)
     transfer, late = path.write_and_hold(request=7 if fence == "revoke" else None)
@@ -143,7 +143,7 @@ def test_bytes_in_the_network_never_land_after_a_fence(engine, target, path, fen
         transfer.wait()
 
 
-def test_a_write_that_the_target_dropped_fails_before_the_news_of_why(target, path):
+def test_a_write_that_the_target_dropped_fails_before_the_writer_is_told_why(target, path):
     transfer, late = path.write_and_hold()
     path.relay.catch(WITHDRAW_REGION)
     with ThreadPoolExecutor(1) as thread:

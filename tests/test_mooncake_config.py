@@ -39,7 +39,7 @@ def free_port():
 
 
 @pytest.mark.parametrize(
-    ("host", "dialled"),
+    ("host", "reached_at"),
     [
         ("", "127.0.0.1"),
         ("localhost", "localhost"),
@@ -49,10 +49,10 @@ def free_port():
         ("[::1]:1", "[::1]"),
     ],
 )
-def test_hosts(host, dialled):
+def test_hosts(host, reached_at):
     engine = start(host, metadata=" p2phandshake\n")
     assert engine.get_rpc_port() > 1
-    assert engine.send_probe(f"{dialled}:{engine.get_rpc_port()}") == 0
+    assert engine.send_probe(f"{reached_at}:{engine.get_rpc_port()}") == 0
 
 
 @pytest.mark.parametrize(

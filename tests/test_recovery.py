@@ -55,7 +55,7 @@ def test_an_idle_peer_is_not_silent(make_engine, node):
     assert node.call(lambda here: here.engine.expect(7).wait()) and transfer.wait()
 
 
-def test_time_spent_stopped_is_not_the_peers_silence(engine, make_node):
+def test_time_spent_stopped_does_not_count_towards_the_peer_timeout(engine, make_node):
     def start(here):
         here.transfer = here.peer.notify(b"", request=7)
 

@@ -52,10 +52,10 @@ def test_random_lists_match_numpy(engine, node, peer, direction):
     source, destination = (expected, theirs) if direction == "write" else (theirs, expected)
     for seed in range(60):
         rng = np.random.default_rng(seed)
-        starts, places, lengths = random_list(rng, nbytes)
-        for start, place, length in zip(starts, places, lengths, strict=True):
-            destination[place : place + length] = source[start : start + length]
-        arguments = [starts, places] if direction == "write" else [places, starts]
+        starts, offsets, lengths = random_list(rng, nbytes)
+        for start, offset, length in zip(starts, offsets, lengths, strict=True):
+            destination[offset : offset + length] = source[start : start + length]
+        arguments = [starts, offsets] if direction == "write" else [offsets, starts]
         arguments.append(int(lengths[0]) if len(set(lengths)) == 1 else lengths)
         if seed % 2:
             arguments = [np.asarray(argument).tolist() for argument in arguments]
@@ -217,8 +217,8 @@ def test_a_notification_comes_once_and_after_its_bytes(engine, node, peer):
     node.start(receive, 20)
     for number in range(1, 21):
         ours[:] = number
-        place = (number - 1) * ours.size
-        peer.write(local, remote, 0, place, ours.size, notify=bytes([number])).wait()
+        offset = (number - 1) * ours.size
+        peer.write(local, remote, 0, offset, ours.size, notify=bytes([number])).wait()
     assert node.result() == (engine.name, None)
 
 
@@ -247,14 +247,14 @@ def test_threads_share_one_peer(engine, node, peer):
     threads, share = 10, 256 * KIB
     node.register("pool", threads * share)
     ours, back = (np.zeros((threads, share), np.uint8) for _ in range(2))
-    local, landing, remote = engine.register(ours), engine.register(back), peer.region("pool")
+    local, read_into, remote = engine.register(ours), engine.register(back), peer.region("pool")
 
     def work(thread):
         for turn in range(40):
             length = share >> turn % 10
             ours[thread, :length] = pattern(length, [thread, turn])
             peer.write(local, remote, thread * share, thread * share, length).wait()
-            peer.read(landing, remote, thread * share, thread * share, length).wait()
+            peer.read(read_into, remote, thread * share, thread * share, length).wait()
             assert np.array_equal(back[thread], ours[thread])
 
     with ThreadPoolExecutor(threads) as pool:
@@ -262,24 +262,24 @@ def test_threads_share_one_peer(engine, node, peer):
 
 
 def test_both_ends_write_and_read_at_once(engine, node, peer):
-    def exchange(peer, out, landing):
+    def exchange(peer, out, read_into):
         inbox, outbox = peer.region("in"), peer.region("out")
-        moves = [(peer.write(out, inbox), peer.read(landing, outbox)) for _ in range(4)]
+        moves = [(peer.write(out, inbox), peer.read(read_into, outbox)) for _ in range(4)]
         assert all(transfer.wait() for pair in moves for transfer in pair)
 
     nbytes = 16 * MIB
-    for name, seed in (("out", 2), ("in", None), ("landing", None)):
+    for name, seed in (("out", 2), ("in", None), ("read_into", None)):
         node.register(name, nbytes, seed=seed)
-    inbox, landing = np.zeros(nbytes, np.uint8), np.zeros(nbytes, np.uint8)
+    inbox, read_into = np.zeros(nbytes, np.uint8), np.zeros(nbytes, np.uint8)
     engine.register(inbox, "in")
     out = engine.register(pattern(nbytes, 1), "out")
     node.connect(engine.address)
-    node.start(lambda here: exchange(here.peer, here.regions["out"], here.regions["landing"]))
-    exchange(peer, out, engine.register(landing))
+    node.start(lambda here: exchange(here.peer, here.regions["out"], here.regions["read_into"]))
+    exchange(peer, out, engine.register(read_into))
     node.result()
-    for copy in (inbox, landing):
+    for copy in (inbox, read_into):
         assert np.array_equal(copy, pattern(nbytes, 2))
-    for name in ("in", "landing"):
+    for name in ("in", "read_into"):
         assert np.array_equal(node.memory(name), pattern(nbytes, 1))
 
 

@@ -3,7 +3,7 @@
     PYTHONPATH=tests python -m faults [--module M] [--only a,b] [--list] [--logs DIR]
 
 Each scenario is re-executed in a new loopback-only network namespace. There a
-conductor, which never loads the engine, drives engine processes over pipes, so
+controller, which never loads the engine, drives engine processes over pipes, so
 a crash or a hang becomes evidence. Scenarios state the outcome an operator
 needs, whatever any one implementation does.
 

@@ -1,4 +1,4 @@
-"""What the conductor and the engine processes share."""
+"""What the controller and the engine processes share."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ WRITE, READ = "transfer_sync_write", "transfer_sync_read"
 BATCH_WRITE, BATCH_READ = "batch_transfer_sync_write", "batch_transfer_sync_read"
 
 REFUSALS = (ValueError, OverflowError, RuntimeError, OSError)
-RAISED = -9999  # stands in for the return code of a call that raised a refusal
+RAISED = -9999  # replaces the return code of a call that raised a refusal
 NETNS_VAR = "FAULTS_OUTER_NETNS"
 SELF = [sys.executable, "-m", "faults"]
 

@@ -89,7 +89,7 @@ def refused(a: Node, b: Node, spans: list[tuple[int, int]]) -> str:
             what = f"{method} of {size} B at region{addr - b.addr:+#x}"
             before = a.scramble(), b.scramble()
             code = a.api(method, b.name, a.addr, addr, size, timeout=QUICK)
-            time.sleep(0.02)  # let stray bytes land
+            time.sleep(0.02)  # time for any late bytes to be written
             need(b.snapshot() == before[1], f"{what} returned {code} and changed the target")
             need(a.snapshot() == before[0], f"{what} returned {code} and changed the initiator")
             need(code != 0, f"{what} returned 0")

@@ -1,4 +1,4 @@
-"""The conductor: it starts engine processes and drives them, and never loads the engine."""
+"""The controller: it starts engine processes and drives them, and never loads the engine."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from faults.common import (
 
 
 class Node:
-    """The conductor's handle on one engine process."""
+    """The controller's handle on one engine process."""
 
     def __init__(self, lab: Lab, label: str, host: str = HOST) -> None:
         self.lab, self.label, self.host = lab, label, host
@@ -170,7 +170,7 @@ class Lab:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env={**os.environ, "MC_TRANSFER_TIMEOUT": str(self.deadline), **env},
-                preexec_fn=die_with_parent,  # safe: the conductor has one thread
+                preexec_fn=die_with_parent,  # safe: the controller has one thread
             )
         self.procs.append(proc)
         return proc

@@ -1,4 +1,4 @@
-"""An engine process, which does what the conductor asks."""
+"""An engine process, which does what the controller asks."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def map_memory(size: int, flags: int, fd: int = -1, at: int = 0) -> int:
 
 
 class Worker:
-    """Owns one engine. The conductor calls these methods by name."""
+    """Owns one engine. The controller calls these methods by name."""
 
     def __init__(self, module: str) -> None:
         self.factory: Any = importlib.import_module(module).TransferEngine

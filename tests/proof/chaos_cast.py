@@ -9,7 +9,7 @@ from proof.chaos_model import ARENA, REGION, REGIONS, Arena, Cargo, region_offse
 
 # Each process's transports and workers. The first two are never killed, so that leaks add up.
 SETTINGS = [("shm,tcp", 4), ("tcp", 2), ("shm,tcp", 4), ("shm,tcp", 1)]
-VETERANS = 2
+NEVER_KILLED = 2
 PEER_TIMEOUT = 1.5
 
 

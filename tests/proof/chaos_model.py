@@ -156,7 +156,7 @@ class Cargo:
             [self.shape.apply(self.writes, bytes_, before[s.span].copy()) for bytes_, s in pairs]
         )
 
-    def _landed(self):
+    def _written(self):
         return [self.destination.actual[slot.span] for slot in self.destination_slots]
 
     def try_again(self):
@@ -167,11 +167,11 @@ class Cargo:
     def is_complete(self):
         if not self.holds_destination:
             return self.was_complete
-        return all(map(np.array_equal, self._landed(), self.results[-1]))
+        return all(map(np.array_equal, self._written(), self.results[-1]))
 
     def is_untouched(self):
         before = [self.destination.expected[slot.span] for slot in self.destination_slots]
-        return all(map(np.array_equal, self._landed(), before))
+        return all(map(np.array_equal, self._written(), before))
 
     def release_source(self):
         if self.holds_source:
@@ -188,14 +188,14 @@ class Cargo:
             self.destination.give_back(self.destination_slots)
 
     def _check_remains(self):
-        """A failed transfer leaves, within its pieces: old bytes, its own, or zeros as filler."""
+        """A failed transfer leaves, within its pieces: old bytes, its own, or zeros as padding."""
         self._foresee([np.zeros(SLOT, np.uint8)] * len(self.source_slots))
-        for number, (slot, landed) in enumerate(
-            zip(self.destination_slots, self._landed(), strict=True)
+        for number, (slot, written) in enumerate(
+            zip(self.destination_slots, self._written(), strict=True)
         ):
-            explained = landed == self.destination.expected[slot.span]
+            explained = written == self.destination.expected[slot.span]
             for result in self.results:
-                explained |= landed == result[number]
+                explained |= written == result[number]
             assert explained.all(), (
                 f"{self.destination.name}'s {slot} holds bytes that were never sent there, "
                 f"from {np.argmin(explained)} on"

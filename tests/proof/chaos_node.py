@@ -15,7 +15,7 @@ import pyxfer
 
 
 def start(here, arena, nbytes):
-    logging.getLogger("pyxfer").setLevel(logging.ERROR)  # failed rails are no news here
+    logging.getLogger("pyxfer").setLevel(logging.ERROR)  # failed rails are expected here
     with open(arena, "r+b") as file:
         here.arena = memoryview(mmap.mmap(file.fileno(), nbytes))
     here.peers, here.work = {}, {}
@@ -67,7 +67,7 @@ def poll(here, stop=None, wait=None):
         work.revoke() if isinstance(work, pyxfer.Arrival) else work.cancel()
     if wait in here.work:
         with contextlib.suppress(pyxfer.Error):
-            here.work[wait].wait(0.002)  # lends this thread to a rail
+            here.work[wait].wait(0.002)  # progresses a rail on this thread
     ended = {
         key: (work.exception(), work.stats()["retries"])
         for key, work in here.work.items()

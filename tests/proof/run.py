@@ -26,8 +26,8 @@ RUNTIMES = {
 }
 # A process takes a second to start under a sanitizer, so the short run has few tests that need one.
 SOME_TESTS = [
-    *(f"tests/test_{name}.py" for name in ("waiting", "chains")),
-    "tests/test_fences.py::test_a_sender_frozen_in_mid_write_lands_nothing_after_a_fence",
+    *(f"tests/test_{name}.py" for name in ("waiting", "request_parts")),
+    "tests/test_fences.py::test_a_sender_frozen_in_mid_write_writes_nothing_after_a_fence",
 ]
 
 # These sanitizers are older than kernels that randomize 32 bits of an address.

@@ -4,7 +4,7 @@ import pytest
 from test_fences import (  # noqa: F401
     make_sender,
     pool,
-    test_a_sender_frozen_in_mid_write_lands_nothing_after_a_fence,
+    test_a_sender_frozen_in_mid_write_writes_nothing_after_a_fence,
     test_one_failed_sender_fences_the_others,
     test_revoking_a_running_sender_again_and_again,
 )

@@ -5,7 +5,7 @@ from test_fences import (  # noqa: F401
     make_sender,
     pool,
     test_a_read_that_has_ended_writes_nothing_more,
-    test_a_sender_frozen_in_mid_write_lands_nothing_after_a_fence,
+    test_a_sender_frozen_in_mid_write_writes_nothing_after_a_fence,
     test_a_write_that_has_ended_sends_nothing_more,
     test_other_requests_go_on_after_a_revoke,
 )

@@ -1,4 +1,4 @@
-"""Secrets, and callers and listeners that are no well-behaved peer."""
+"""Secrets, and clients and servers that are unauthenticated or break the protocol."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ def hello(oldest=1, newest=1):
     return PREAMBLE + frame(HELLO, struct.pack("<HHB", oldest, newest, 0) + bytes(16))
 
 
-def dial(address):
+def connect_socket(address):
     host, _, port = address.rpartition(":")
     return socket.create_connection((host, int(port)), timeout=PATIENCE)
 
@@ -53,7 +53,7 @@ def make_server(stack):
     """Listens on loopback, and runs `serve(connection)` on a thread for each caller."""
 
     def make(serve):
-        def attend(connection):
+        def handle(connection):
             with connection, contextlib.suppress(OSError):
                 serve(connection)
 
@@ -61,7 +61,7 @@ def make_server(stack):
             with contextlib.suppress(OSError):
                 while True:
                     connection, _ = listener.accept()
-                    threading.Thread(target=attend, args=[connection], daemon=True).start()
+                    threading.Thread(target=handle, args=[connection], daemon=True).start()
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         stack.callback(listener.shutdown, socket.SHUT_RDWR)
@@ -104,7 +104,7 @@ def test_the_secret_stays_off_the_wire_and_a_recording_opens_nothing(
     def relay(caller):
         said = bytearray()
         recordings.append(said)
-        with dial(listener.address) as onward:
+        with connect_socket(listener.address) as onward:
             while True:
                 for source in select.select([caller, onward], [], [])[0]:
                     if not (data := source.recv(MIB)):
@@ -130,7 +130,7 @@ def test_the_secret_stays_off_the_wire_and_a_recording_opens_nothing(
 
     pages[:] = bytes(16)
     for recording in list(recordings):
-        with dial(listener.address) as connection:
+        with connect_socket(listener.address) as connection:
             connection.sendall(recording)
             assert b"pool" not in read_to_end(connection)
     assert pages == bytes(16)
@@ -152,38 +152,38 @@ def test_listening_beyond_loopback_without_a_secret_warns_once(make_child, secre
 
 
 MOONCAKE_REQUEST = b'{"local_nic_path":"","peer_nic_path":"","qp_num":[],"reply_msg":""}'
-STRANGERS = {
+FOREIGN_CLIENTS = {
     "an HTTP health probe": b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n",
     "a TLS client": b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03" + bytes(200),
     "a Mooncake peer": struct.pack("<QB", len(MOONCAKE_REQUEST) + 1, 1) + MOONCAKE_REQUEST,
     "one wrong byte": b"?",
     "noise after the preamble": PREAMBLE + pattern(KIB, 1).tobytes(),
-    "a huge greeting": PREAMBLE + struct.pack("<HHI", HELLO, 0, 2**32 - 1),
-    "a short greeting": PREAMBLE + frame(HELLO, b"\1"),
+    "a huge HELLO": PREAMBLE + struct.pack("<HHI", HELLO, 0, 2**32 - 1),
+    "a short HELLO": PREAMBLE + frame(HELLO, b"\1"),
     "data before the handshake": PREAMBLE + frame(WRITE, bytes(64)),
 }
 
 
-def test_strangers_are_turned_away_at_once(engine, make_node):
+def test_foreign_clients_are_refused_at_once(engine, make_node):
     node = make_node(peer_timeout=600)  # so that it is no deadline that ends them
     node.register("pool", MIB)
-    friend = engine.connect(node.address)
-    for name, greeting in STRANGERS.items():
-        with dial(node.address) as connection:
+    healthy = engine.connect(node.address)
+    for name, first_bytes in FOREIGN_CLIENTS.items():
+        with connect_socket(node.address) as connection:
             connection.settimeout(4)
-            connection.sendall(greeting)
+            connection.sendall(first_bytes)
             assert b"pool" not in read_to_end(connection), name
-        dial(node.address).close()  # a TCP health probe
-    assert friend.ping().wait()
+        connect_socket(node.address).close()  # a TCP health probe
+    assert healthy.ping().wait()
     check_serves(engine, node)
 
 
 def test_a_newer_peer_agrees_on_our_version_unless_it_has_dropped_it(engine):
-    with dial(engine.address) as connection:
+    with connect_socket(engine.address) as connection:
         connection.sendall(hello(1, 9))
         answer = connection.makefile("rb").read(18)
     assert struct.unpack("<8sHHIH", answer) == (PREAMBLE, CHALLENGE, 0, 18, 1)
-    with dial(engine.address) as connection:
+    with connect_socket(engine.address) as connection:
         connection.sendall(hello(8, 9))
         answer = read_to_end(connection)
     assert answer.startswith(PREAMBLE + struct.pack("<H", REFUSE))
@@ -194,7 +194,7 @@ def test_silent_clients_and_half_frames_hold_nothing_for_long(engine, make_node,
     node = make_node(peer_timeout=2)
     node.register("pool", MIB)
     before = node.descriptors()
-    idlers = [stack.enter_context(dial(node.address)) for _ in range(600)]
+    idlers = [stack.enter_context(connect_socket(node.address)) for _ in range(600)]
     for count, idler in enumerate(idlers):
         with contextlib.suppress(ConnectionError):
             idler.sendall(hello()[: count % (len(hello()) + 1)])
@@ -236,18 +236,18 @@ def test_a_peer_that_scribbles_on_its_ring_hurts_only_itself(make_engine, make_n
             with contextlib.suppress(pyxfer.Error):
                 transfer.wait()
 
-    target, vandal, friend = (
+    target, faulty, healthy = (
         make(transports="shm") for make in (make_node, make_node, make_engine)
     )
     for name in ("pool", "theirs"):
         target.register(name, MIB)
     target.register("guard", MIB, fill=7, access="read")
-    vandal.register("data", MIB, seed=1)
-    lasting = friend.connect(target.address).notify(b"", request=7, timeout=600)
+    faulty.register("data", MIB, seed=1)
+    lasting = healthy.connect(target.address).notify(b"", request=7, timeout=600)
     for seed in range(4):
-        vandal.connect(target.address)
-        vandal.start(scribble, seed)
-        check_serves(friend, target, seed)
-        vandal.result()
+        faulty.connect(target.address)
+        faulty.start(scribble, seed)
+        check_serves(healthy, target, seed)
+        faulty.result()
     assert (target.memory("guard") == 7).all()
     assert target.call(lambda here: here.engine.expect(7).wait()) and lasting.wait()

@@ -25,9 +25,9 @@ def send(engine, receiver):
     remote = peer.region("pool")
 
     def send(part, request=7, **options):
-        place = part * PART
+        offset = part * PART
         return peer.write(
-            local, remote, place, place, PART, request=request, more=part < 2, **options
+            local, remote, offset, offset, PART, request=request, more=part < 2, **options
         )
 
     send.peer = peer
@@ -37,12 +37,12 @@ def send(engine, receiver):
 @pytest.mark.parametrize("rest", ["is sent before", "is sent after"])
 @pytest.mark.parametrize("first", ["is cancelled", "times out"])
 def test_a_part_that_fails_before_the_grant_fails_the_request(receiver, send, first, rest):
-    doomed = send(0, timeout=0.05 if first == "times out" else PATIENCE)
+    failing = send(0, timeout=0.05 if first == "times out" else PATIENCE)
     later = [send(1), send(2)] if rest == "is sent before" else []
     if first == "is cancelled":
-        doomed.cancel()
+        failing.cancel()
     with pytest.raises((pyxfer.CancelledError, pyxfer.TimedOutError)):
-        doomed.wait()
+        failing.wait()
     later = later or [send(1), send(2)]
     arrival = receiver.expect(7)
     for transfer in later:
@@ -52,11 +52,11 @@ def test_a_part_that_fails_before_the_grant_fails_the_request(receiver, send, fi
 
 
 def test_a_part_lost_with_its_connection_fails_the_request(engine, receiver, send):
-    doomed = send(0)
+    failing = send(0)
     send.peer.ping().wait()
     receiver.disconnect(engine.name)
     with pytest.raises(pyxfer.PeerLostError):
-        doomed.wait()
+        failing.wait()
     send.peer.ping().wait()
     arrival = receiver.expect(7)
     with pytest.raises(pyxfer.SenderFailedError, match="earlier transfer of request 7"):
