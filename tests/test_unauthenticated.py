@@ -223,6 +223,7 @@ def test_a_listener_that_is_no_peer_is_refused(engine, make_server, answer):
 def test_a_peer_that_scribbles_on_its_ring_hurts_only_itself(make_engine, make_node):
     def scribble(here, seed):
         rng, remote = np.random.default_rng(seed), here.peer.region("theirs")
+        here.peer.write(here.regions["data"], remote).wait()  # so that a ring is mapped
         transfers = [here.peer.write(here.regions["data"], remote, timeout=1) for _ in range(50)]
         with open("/proc/self/maps") as maps:
             spans = [line.split()[0].split("-") for line in maps if "memfd:" in line]
