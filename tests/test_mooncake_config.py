@@ -11,6 +11,7 @@ import pytest
 import pyxfer
 from pyxfer.compat import _config
 from pyxfer.compat.mooncake import TransferEngine
+from rdma.sysfs_trees import Host
 
 has_rdma = os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband"))
 
@@ -104,6 +105,23 @@ def test_variables(environment, caplog, variables, name, value):
     environment(**variables)
     assert setting(start(), name) == value
     assert "no effect" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variables", "gids"),
+    [
+        ({"NCCL_IB_GID_INDEX": " 3\r"}, "3"),
+        ({"NCCL_IB_GID_INDEX": "3", "MC_GID_INDEX": "1"}, "1"),
+        ({"NCCL_IB_GID_INDEX": "3", "PYXFER_GIDS": "1"}, None),
+        ({"NCCL_IB_GID_INDEX": "-1"}, None),
+        ({"NCCL_IB_GID_INDEX": "7"}, None),
+    ],
+)
+def test_the_gid_index_of_nccl(environment, tmp_path, caplog, variables, gids):
+    Host(tmp_path).nic("mlx5_0")
+    environment(PYXFER_SYSFS=str(tmp_path), **variables)
+    assert _config.settings("rdma", "").get("gids") == gids
+    assert ("is ignored" in caplog.text) == (variables["NCCL_IB_GID_INDEX"] == "7")
 
 
 def test_ignored_variables_share_one_line(environment, caplog):

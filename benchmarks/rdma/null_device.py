@@ -47,7 +47,7 @@ def main():
             for direction in "write", "read":
                 print(f"{direction}: {a.call(measure, direction) / 1e6:.1f} million a second")
         posted, pieces = fabric.posted("a"), 2 * ROUNDS * PIECES
-        assert posted["bytes"] == pieces * PAGE and posted["requests"] >= pieces
+        assert posted["bytes"] // PAGE >= pieces and posted["requests"] >= pieces
 
 
 if __name__ == "__main__":

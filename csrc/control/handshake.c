@@ -26,8 +26,17 @@ static pyxfer_status end_with_nonce(struct handshake *handshake, enum frame_type
     uint8_t nonce[NONCE_SIZE] = {0};
     pyxfer_status status = random_fill(nonce, sizeof nonce, error);
     put_raw(out, nonce, sizeof nonce);
+    if (handshake->features)
+        put_u32(out, handshake->features);
     frame_end(out, start);
     return status ? status : record_ours(handshake, type, out, start, error);
+}
+
+/* The first release ends with the nonce, and so has no features. */
+static void read_nonce(struct handshake *handshake, struct reader *in)
+{
+    reader_take(in, NONCE_SIZE);
+    handshake->features = in->rest.length >= sizeof(uint32_t) ? get_u32(in) & ALL_FEATURES : 0;
 }
 
 pyxfer_status handshake_write_hello(struct handshake *handshake, struct writer *out,
@@ -37,6 +46,7 @@ pyxfer_status handshake_write_hello(struct handshake *handshake, struct writer *
     put_u16(out, WIRE_OLDEST_VERSION);
     put_u16(out, WIRE_NEWEST_VERSION);
     put_u8(out, handshake->secret->key != NULL);
+    handshake->features = ALL_FEATURES;
     return end_with_nonce(handshake, FRAME_HELLO, out, start, error);
 }
 
@@ -52,7 +62,7 @@ pyxfer_status handshake_answer_hello(struct handshake *handshake, struct bytes h
                          "%d to %d; upgrade the older one",
                          oldest, newest, WIRE_OLDEST_VERSION, WIRE_NEWEST_VERSION);
     bool has_secret = get_u8(&in);
-    reader_take(&in, NONCE_SIZE);
+    read_nonce(handshake, &in);
     if (in.failed)
         return wire_violation(error, "a malformed greeting");
     if (has_secret != (handshake->secret->key != NULL))
@@ -70,7 +80,7 @@ pyxfer_status handshake_read_challenge(struct handshake *handshake, struct bytes
 {
     struct reader in = reader_of(challenge);
     handshake->version = get_u16(&in);
-    reader_take(&in, NONCE_SIZE);
+    read_nonce(handshake, &in);
     if (in.failed || handshake->version < WIRE_OLDEST_VERSION ||
         handshake->version > WIRE_NEWEST_VERSION)
         return wire_violation(error, "a challenge in a wire version that was not offered");

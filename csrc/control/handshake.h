@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "base/features.h"
 #include "control/secret.h"
 #include "control/wire.h"
 
@@ -15,6 +16,7 @@ struct handshake {
     const struct secret *secret;
     struct writer transcript; /* all that has been said, which each proof covers */
     uint16_t version;
+    uint32_t features; /* that both ends have */
 };
 
 pyxfer_status handshake_write_hello(struct handshake *handshake, struct writer *out,

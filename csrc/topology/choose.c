@@ -114,8 +114,8 @@ static pyxfer_status pin_gid(struct topology *topology, const char *name, const 
     if (*name && !any_is_called(topology, name))
         return topology_unknown_nic(topology, "gids", name, error);
     for (struct nic *nic = topology->nics; nic != end_of_nics(topology); nic++)
-        if (*name ? nic_is_called(nic, name) : nic->link == LINK_ETHERNET && !nic->pin) {
-            nic->pin = is_index ? PIN_INDEX : PIN_ADDRESS;
+        if (*name ? nic_is_called(nic, name) : nic->link_layer == LAYER_ETHERNET && !nic->pin) {
+            nic->pin = !*name ? PIN_COMMON_INDEX : is_index ? PIN_INDEX : PIN_ADDRESS;
             nic->pinned = gid;
         }
     return PYXFER_OK;
@@ -146,7 +146,7 @@ bool nic_allows_gid(const struct nic *nic, const struct gid *gid)
 {
     if (nic->pin == PIN_ADDRESS)
         return !memcmp(gid->address, nic->pinned.address, sizeof gid->address);
-    return nic->pin == PIN_NONE || gid->index == nic->pinned.index;
+    return nic->pin == PIN_NONE ? !gid->foreign : gid->index == nic->pinned.index;
 }
 
 static pyxfer_status check_pin(const struct nic *nic, struct error *error)
@@ -171,12 +171,12 @@ static void check_nic(const struct settings *settings, struct nic *nic)
     if (settings->rdma_port && settings->rdma_port != nic->port_number)
         nic_set_unused(nic, "the setting `rdma_port` names another port");
     nic->named &= nic->used; /* another setting may narrow the list */
-    if (nic->link == LINK_UNSUPPORTED)
+    if (nic->link_layer == LAYER_UNSUPPORTED)
         nic_set_unused(nic, "it is neither InfiniBand nor RoCE");
     if (!nic->named && !nic->port.active)
         nic_set_unused(nic, "its port is %s: check the cable, and %s", nic->port.state,
-                       nic->link == LINK_ETHERNET ? "that its interface is up"
-                                                  : "that a subnet manager runs");
+                       nic->link_layer == LAYER_ETHERNET ? "that its interface is up"
+                                                         : "that a subnet manager runs");
     if (!nic->named && !nic->port.gid_count)
         nic_set_unused(nic, "it has no GID: give it an interface with an IP address in this "
                             "network namespace");
@@ -203,6 +203,29 @@ static pyxfer_status load_matrix(struct topology *topology, const char *setting,
     return status;
 }
 
+/* One index for all devices leaves out the ports that lack it, as a host often has a spare port
+ * with no address. It is a mistake only if it fits none, or a device that was asked for by name. */
+static pyxfer_status check_pins(struct topology *topology, struct error *error)
+{
+    bool any_fits = false, any_lacks = false;
+    for (struct nic *nic = topology->nics; nic != end_of_nics(topology); nic++) {
+        if (!nic->used || !nic->port.active)
+            continue;
+        if (!nic->pin || !check_pin(nic, error)) {
+            any_fits = true;
+            continue;
+        }
+        if (nic->named || nic->pin != PIN_COMMON_INDEX)
+            return error->status;
+        any_lacks = nic->lacks_pinned_gid = true;
+        nic_set_unused(nic,
+                       "it has no GID at index %u, which the setting `gids` names: give it an IP "
+                       "address, or unset that",
+                       nic->pinned.index);
+    }
+    return any_lacks && !any_fits ? PYXFER_INVALID : PYXFER_OK;
+}
+
 pyxfer_status topology_choose(struct topology *topology, struct error *error)
 {
     const struct settings *settings = topology->settings;
@@ -210,7 +233,6 @@ pyxfer_status topology_choose(struct topology *topology, struct error *error)
         topology_parse_gids(topology, settings->gids, error) ||
         load_matrix(topology, settings->nic_matrix, error))
         return error->status;
-    size_t used = 0;
     for (struct nic *nic = topology->nics; nic != end_of_nics(topology); nic++) {
         bool wanted = false;
         for (size_t i = 0; i < topology->location_count; i++)
@@ -221,14 +243,8 @@ pyxfer_status topology_choose(struct topology *topology, struct error *error)
         if (!wanted)
             nic_set_unused(nic, "the setting `nic_matrix` does not list it");
         check_nic(settings, nic);
-        if (used == MAX_USED_NICS)
-            nic_set_unused(nic, "an engine uses at most %d NICs: choose with the setting `devices`",
-                           MAX_USED_NICS);
-        if (nic->used && nic->port.active && nic->pin && check_pin(nic, error))
-            return error->status;
-        used += nic->used;
     }
-    return PYXFER_OK;
+    return check_pins(topology, error);
 }
 
 unsigned nic_lanes(const struct topology *topology, const struct nic *nic)
@@ -237,4 +253,22 @@ unsigned nic_lanes(const struct topology *topology, const struct nic *nic)
     if (topology->settings->rdma_lanes)
         return (unsigned)topology->settings->rdma_lanes;
     return nic->port.bond_members ? MIN(2 * nic->port.bond_members, 16) : 1;
+}
+
+unsigned nic_traffic_class(const struct topology *topology, const struct nic *nic)
+{
+    int64_t chosen = topology->settings->rdma_traffic_class;
+    return (unsigned)(chosen ? chosen : nic->port.traffic_class);
+}
+
+size_t nic_pkeys(const struct topology *topology, const struct nic *nic,
+                 struct pkey pkeys[MAX_PKEYS])
+{
+    int64_t chosen = nic->link_layer == LAYER_INFINIBAND ? topology->settings->rdma_pkey_index : 0;
+    size_t count = 0;
+    pkeys[0] = (struct pkey){.index = (uint16_t)MAX(chosen, 0)};
+    for (size_t i = 0; i < nic->port.pkey_count; i++)
+        if (chosen < 0 || nic->port.pkeys[i].index == chosen)
+            pkeys[count++] = nic->port.pkeys[i];
+    return MAX(count, 1);
 }

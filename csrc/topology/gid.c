@@ -1,6 +1,9 @@
 #include "topology/gid.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netpacket/packet.h>
 #include <string.h>
 
 static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
@@ -38,6 +41,37 @@ enum gid_kind gid_roce_kind(const uint8_t address[16], bool version_2)
     if (is_ipv4(address))
         return address[12] == 169 && address[13] == 254 ? GID_V2_LINK_LOCAL : GID_V2_IPV4;
     return address[0] == 0xfe && (address[1] & 0xc0) == 0x80 ? GID_V2_LINK_LOCAL : GID_V2_IPV6;
+}
+
+static bool comes_from(const uint8_t gid[16], const struct ifaddrs *entry)
+{
+    const void *address = entry->ifa_addr;
+    if (entry->ifa_addr->sa_family == AF_INET6)
+        return !memcmp(gid, &((const struct sockaddr_in6 *)address)->sin6_addr, 16);
+    if (entry->ifa_addr->sa_family == AF_INET) {
+        /* A loopback interface holds all of its network. */
+        size_t length = entry->ifa_flags & IFF_LOOPBACK && gid[12] == IN_LOOPBACKNET ? 1 : 4;
+        return is_ipv4(gid) &&
+               !memcmp(gid + 12, &((const struct sockaddr_in *)address)->sin_addr, length);
+    }
+    if (entry->ifa_addr->sa_family != AF_PACKET)
+        return false;
+    /* A port's default GID is made of its hardware address, even with IPv6 turned off. */
+    const uint8_t *mac = ((const struct sockaddr_ll *)address)->sll_addr;
+    const uint8_t made[16] = {0xfe, 0x80, [8] = mac[0] ^ 2, mac[1], mac[2],
+                              0xff, 0xfe, mac[3],           mac[4], mac[5]};
+    return !memcmp(gid, made, sizeof made);
+}
+
+bool gid_is_held(const struct gid *gid, const struct ifaddrs *interfaces)
+{
+    for (const struct ifaddrs *entry = interfaces; entry; entry = entry->ifa_next) {
+        size_t length = strcspn(entry->ifa_name, ":"); /* an address may have a label */
+        if (entry->ifa_addr && length == strlen(gid->interface) &&
+            !strncmp(entry->ifa_name, gid->interface, length) && comes_from(gid->address, entry))
+            return true;
+    }
+    return false;
 }
 
 unsigned gid_rank(const struct gid *gid)

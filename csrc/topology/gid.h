@@ -13,6 +13,7 @@ struct gid {
     uint8_t kind;
     uint8_t index; /* in the port's table */
     bool shared;   /* another NIC of the host has it too */
+    bool foreign;  /* it is of another network namespace, and the port has one of ours too */
     char interface[16];
 };
 
@@ -22,6 +23,10 @@ const char *gid_text(const struct gid *gid, char text[GID_TEXT_SIZE]);
 const char *gid_kind_name(const struct gid *gid);
 
 enum gid_kind gid_roce_kind(const uint8_t address[16], bool version_2);
+
+/* Whether the GID comes from an address of its interface, as getifaddrs() lists those. */
+struct ifaddrs;
+bool gid_is_held(const struct gid *gid, const struct ifaddrs *interfaces);
 
 /* Lower is better. */
 unsigned gid_rank(const struct gid *gid);

@@ -142,21 +142,3 @@ pyxfer_status topology_parse_matrix(struct topology *topology, const char *text,
     bool ok = parse_rows(&parser) && (take(&parser, '\0') || expected(&parser, "nothing more"));
     return ok ? PYXFER_OK : error->status;
 }
-
-enum distance topology_distance(const struct topology *topology, const struct location *location,
-                                size_t nic)
-{
-    /* Host memory on no known node takes any node's row. */
-    bool has_row = false, any_node = !location->is_gpu && location->number < 0;
-    enum distance distance = DISTANCE_NEVER;
-    for (size_t i = 0; i < topology->preference_count; i++) {
-        const struct preference *entry = &topology->preferences[i];
-        if (entry->is_gpu != location->is_gpu || (entry->number != location->number && !any_node))
-            continue;
-        has_row = true;
-        if (entry->nic == nic)
-            distance = MIN(distance, entry->fallback ? DISTANCE_SYS : DISTANCE_PIX);
-    }
-    return has_row ? distance
-                   : position_distance(&location->position, &topology->nics[nic].position);
-}

@@ -1,1 +1,1 @@
-c_sources += files('choose.c', 'gid.c', 'matrix.c', 'pci.c', 'report.c', 'sysfs.c')
+c_sources += files('choose.c', 'distance.c', 'gid.c', 'matrix.c', 'pci.c', 'port.c', 'report.c', 'sysfs.c')

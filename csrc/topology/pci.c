@@ -16,7 +16,7 @@ void position_read(const char *link, struct position *position)
     /* Hypervisors hang host bridges below buses of their own. */
     for (const char *at = path; (at = strstr(at, "/pci")); at++)
         if (at[4 + strspn(at + 4, "0123456789abcdef")] == ':')
-            text_copy(position->route, sizeof position->route, at + 1);
+            text_copy(position->path, sizeof position->path, at + 1);
     text_append(path, sizeof path, "/", "numa_node");
     if (text_read_file(path, text, sizeof text))
         position->numa_node = (int)strtol(text, NULL, 10);
@@ -24,21 +24,21 @@ void position_read(const char *link, struct position *position)
 
 const char *position_pci(const struct position *position)
 {
-    const char *last = strrchr(position->route, '/');
+    const char *last = strrchr(position->path, '/');
     return last ? last + 1 : NULL;
 }
 
-static unsigned steps(const char *route)
+static unsigned steps(const char *path)
 {
     unsigned count = 0;
-    for (; *route; route++)
-        count += *route == '/';
+    for (; *path; path++)
+        count += *path == '/';
     return count;
 }
 
 enum distance position_distance(const struct position *memory, const struct position *nic)
 {
-    const char *a = memory->route, *b = nic->route;
+    const char *a = memory->path, *b = nic->path;
     if (!*a && memory->numa_node < 0)
         return DISTANCE_NODE;
     unsigned shared = 0;

@@ -13,10 +13,10 @@ enum distance {
     DISTANCE_NEVER,
 };
 
-/* A PCI device, or with an empty route, a NUMA node's memory or a virtual device. */
+/* A PCI device, or with an empty path, a NUMA node's memory or a virtual device. */
 struct position {
-    char route[256]; /* from the host bridge down: "pci0000:00/0000:00:01.0/0000:01:00.0" */
-    int numa_node;   /* -1 if unknown */
+    char path[256]; /* from the host bridge down: "pci0000:00/0000:00:01.0/0000:01:00.0" */
+    int numa_node;  /* -1 if unknown */
 };
 
 /* `link` is a sysfs link to a device. */

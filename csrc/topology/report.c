@@ -13,6 +13,7 @@ static void report_gid(const struct topology *topology, const struct nic *nic,
     json_text(json, "kind", gid_kind_name(gid));
     json_text(json, "interface", *gid->interface ? gid->interface : NULL);
     json_bool(json, "allowed", nic_allows_gid(nic, gid));
+    json_bool(json, "foreign", gid->foreign);
     json_begin_array(json, "shared_with");
     for (size_t i = 0; gid->shared && i < topology->nic_count; i++)
         if (&topology->nics[i] != nic && nic_has_gid(&topology->nics[i], gid))
@@ -21,16 +22,33 @@ static void report_gid(const struct topology *topology, const struct nic *nic,
     json_end_object(json);
 }
 
+static void report_pkeys(const struct topology *topology, const struct nic *nic, struct json *json)
+{
+    struct pkey pkeys[MAX_PKEYS];
+    size_t count = nic_pkeys(topology, nic, pkeys);
+    json_begin_array(json, "pkeys");
+    for (size_t i = 0; i < count && pkeys[i].value; i++) {
+        json_begin_object(json, NULL);
+        json_uint(json, "index", pkeys[i].index);
+        json_uint(json, "key", pkeys[i].value);
+        json_end_object(json);
+    }
+    json_end_array(json);
+}
+
 static void report_nic(const struct topology *topology, const struct nic *nic, struct json *json)
 {
-    static const char *const links[] = {"infiniband", "ethernet", "unsupported"};
+    static const char *const layers[] = {"infiniband", "ethernet", "unsupported"};
     json_begin_object(json, NULL);
     json_text(json, "name", nic->name);
     json_text(json, "device", nic->device);
     json_uint(json, "port", nic->port_number);
-    json_text(json, "link", links[nic->link]);
+    json_text(json, "link", layers[nic->link_layer]);
     json_text(json, "state", nic->port.state);
     json_text(json, "rate", nic->port.rate);
+    json_bool(json, "slow", nic->is_slow);
+    json_uint(json, "traffic_class", nic_traffic_class(topology, nic));
+    report_pkeys(topology, nic, json);
     if (nic->port.mtu)
         json_uint(json, "mtu", nic->port.mtu);
     else
@@ -40,6 +58,7 @@ static void report_nic(const struct topology *topology, const struct nic *nic, s
     json_uint(json, "lanes", nic_lanes(topology, nic));
     json_bool(json, "used", nic->used);
     json_text(json, "reason", nic->used ? NULL : nic->reason);
+    json_bool(json, "unlisted", nic->is_unlisted);
     if (nic->dmabuf == DMABUF_UNKNOWN)
         json_text(json, "dmabuf", NULL);
     else

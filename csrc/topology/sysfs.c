@@ -1,23 +1,18 @@
-/* Reads the topology. A file that is missing or unreadable counts as empty: containers hide many.
- */
+/* Finds the NICs, the NUMA nodes and the GPUs. */
+#include "topology/sysfs.h"
 #include "topology/topology.h"
 
 #include "base/text.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define GID_INDEXES 256 /* a queue pair's address holds the index in a byte */
-#define ROCE_HEADERS 96 /* what the kernel allows for them in an Ethernet frame */
-#define MAX_TEXT 256
-
-PRINTF_LIKE(2) static const char *path_of(char path[PATH_MAX], const char *format, ...)
+const char *path_of(char path[PATH_MAX], const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -26,100 +21,12 @@ PRINTF_LIKE(2) static const char *path_of(char path[PATH_MAX], const char *forma
     return path;
 }
 
-static const char *read_text(char text[MAX_TEXT], const char *directory, const char *name)
+const char *read_text(char text[MAX_TEXT], const char *directory, const char *name)
 {
     char path[PATH_MAX];
     if (!text_read_file(path_of(path, "%s/%s", directory, name), text, MAX_TEXT))
         text[0] = '\0';
     return text;
-}
-
-static bool read_gid(const char *port, enum link link, unsigned index, struct gid *gid, bool *last)
-{
-    static const uint8_t zeros[8];
-    char path[PATH_MAX], text[MAX_TEXT];
-    *gid = (struct gid){.index = (uint8_t)index};
-    if (!text_read_file(path_of(path, "%s/gids/%u", port, index), text, sizeof text)) {
-        *last = errno == ENOENT;
-        return false;
-    }
-    if (!gid_parse(text, gid->address) || !memcmp(gid->address + 8, zeros, sizeof zeros))
-        return false;
-    if (link == LINK_INFINIBAND)
-        return true;
-    /* These cannot be read if the interface is in another network namespace. */
-    read_text(text, port, path_of(path, "gid_attrs/ndevs/%u", index));
-    text_copy(gid->interface, sizeof gid->interface, text);
-    read_text(text, port, path_of(path, "gid_attrs/types/%u", index));
-    gid->kind = gid_roce_kind(gid->address, strstr(text, "v2"));
-    return *gid->interface && *text;
-}
-
-static void read_interface(const char *root, const char *interface, struct port *port)
-{
-    char directory[PATH_MAX], text[MAX_TEXT], member[32];
-    path_of(directory, "%s/class/net/%s", root, interface);
-    long frame = strtol(read_text(text, directory, "mtu"), NULL, 10);
-    for (unsigned mtu = 256; mtu <= 4096 && mtu + ROCE_HEADERS <= frame; mtu *= 2)
-        port->mtu = mtu;
-    const char *rest = read_text(text, directory, "bonding/slaves");
-    while (text_next_item(&rest, member, sizeof member))
-        port->bond_members++;
-}
-
-static const char *port_directory(char path[PATH_MAX], const char *root, const struct nic *nic)
-{
-    return path_of(path, "%s/class/infiniband/%s/ports/%u", root, nic->device, nic->port_number);
-}
-
-void topology_read_port(const struct topology *topology, const struct nic *nic, struct port *port)
-{
-    char directory[PATH_MAX], text[MAX_TEXT];
-    port_directory(directory, topology->settings->sysfs, nic);
-    *port = (struct port){0};
-
-    static const char *const states[] = {"unknown", "down", "initializing", "armed", "active"};
-    unsigned long state = strtoul(read_text(text, directory, "state"), NULL, 10);
-    text_copy(port->state, sizeof port->state, states[state < LENGTH(states) ? state : 0]);
-    port->active = !strcmp(port->state, "active");
-    text_copy(port->rate, sizeof port->rate, read_text(text, directory, "rate"));
-
-    bool last = false;
-    for (unsigned index = 0; index < GID_INDEXES && port->gid_count < MAX_GIDS && !last; index++)
-        port->gid_count +=
-            read_gid(directory, nic->link, index, &port->gids[port->gid_count], &last);
-    /* The first entry is the port's own interface, and not one stacked on it. */
-    if (nic->link == LINK_ETHERNET && port->gid_count)
-        read_interface(topology->settings->sysfs, port->gids[0].interface, port);
-    if (!port->bond_members && strstr(nic->device, "bond"))
-        port->bond_members = 2;
-}
-
-bool nic_has_gid(const struct nic *nic, const struct gid *gid)
-{
-    for (size_t i = 0; i < nic->port.gid_count; i++)
-        if (gid_equal(&nic->port.gids[i], gid))
-            return true;
-    return false;
-}
-
-static int compare_gids(const void *first, const void *second)
-{
-    const struct gid *a = first, *b = second;
-    return gid_rank(a) != gid_rank(b) ? (int)gid_rank(a) - (int)gid_rank(b) : a->index - b->index;
-}
-
-void topology_rank_gids(struct topology *topology)
-{
-    for (size_t i = 0; i < topology->nic_count; i++) {
-        struct port *port = &topology->nics[i].port;
-        for (struct gid *gid = port->gids; gid < port->gids + port->gid_count; gid++) {
-            gid->shared = false;
-            for (size_t other = 0; other < topology->nic_count; other++)
-                gid->shared |= other != i && nic_has_gid(&topology->nics[other], gid);
-        }
-        qsort(port->gids, port->gid_count, sizeof *port->gids, compare_gids);
-    }
 }
 
 /* One entry of a directory, for a visitor that returns false if memory ran out. */
@@ -166,9 +73,9 @@ static bool add_port(struct topology *topology, const struct entry *port)
 
     char path[PATH_MAX], text[MAX_TEXT];
     read_text(text, port->path, "link_layer");
-    nic->link = !strcmp(text, "Ethernet") ? LINK_ETHERNET : LINK_INFINIBAND;
+    nic->link_layer = !strcmp(text, "Ethernet") ? LAYER_ETHERNET : LAYER_INFINIBAND;
     if (strtol(read_text(text, port->parent, "node_type"), NULL, 10) > 1) /* not an adapter's */
-        nic->link = LINK_UNSUPPORTED;
+        nic->link_layer = LAYER_UNSUPPORTED;
     position_read(path_of(path, "%s/device", port->parent), &nic->position);
     topology_read_port(topology, nic, &nic->port);
     return true;

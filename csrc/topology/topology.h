@@ -8,8 +8,24 @@
 #define NIC_NAME_SIZE 64
 #define MAX_USED_NICS 64
 #define MAX_GIDS 64
+#define MAX_PKEYS 32
 
-enum link { LINK_INFINIBAND, LINK_ETHERNET, LINK_UNSUPPORTED };
+enum link_layer { LAYER_INFINIBAND, LAYER_ETHERNET, LAYER_UNSUPPORTED };
+
+/* An entry of an InfiniBand port's table of partition keys. */
+struct pkey {
+    uint16_t index, value; /* the value is 0 if it is unknown */
+};
+
+static inline uint16_t pkey_partition(uint16_t value)
+{
+    return value & 0x7fff;
+}
+
+static inline bool pkey_is_full(uint16_t value)
+{
+    return value & 0x8000;
+}
 
 /* What can change while an engine runs. */
 struct port {
@@ -17,8 +33,10 @@ struct port {
     bool active;
     unsigned mtu; /* 0 if unknown */
     unsigned bond_members;
-    size_t gid_count;
-    struct gid gids[MAX_GIDS]; /* best first */
+    uint8_t traffic_class;
+    size_t gid_count, pkey_count;
+    struct gid gids[MAX_GIDS]; /* both best first */
+    struct pkey pkeys[MAX_PKEYS];
 };
 
 /* One port of an RDMA device. */
@@ -26,16 +44,22 @@ struct nic {
     char name[NIC_NAME_SIZE]; /* the device's, with ":port" if it has several */
     char device[NIC_NAME_SIZE];
     unsigned port_number;
-    enum link link;
+    enum link_layer link_layer;
     struct position position;
     struct port port;
 
     bool used;
-    bool named;       /* asked for by its full name */
-    char reason[256]; /* why it is not used */
-    enum { PIN_NONE, PIN_INDEX, PIN_ADDRESS } pin;
+    bool named;            /* asked for by its full name */
+    char reason[256];      /* why it is not used */
+    bool lacks_pinned_gid; /* which is that reason */
+    unsigned gigabits;     /* its rate when the engine started */
+    bool is_slow;          /* faster NICs have enough for every GPU */
+    enum { PIN_NONE, PIN_COMMON_INDEX, PIN_INDEX, PIN_ADDRESS } pin;
     struct gid pinned;
-    enum { DMABUF_UNKNOWN, DMABUF_NO, DMABUF_YES } dmabuf; /* set by whoever opens the device */
+
+    /* Set by whoever opens the device. */
+    bool is_unlisted; /* libibverbs does not have it, as for another pod's virtual function */
+    enum { DMABUF_UNKNOWN, DMABUF_NO, DMABUF_YES } dmabuf;
 };
 
 /* Where memory can be: a NUMA node or a GPU. */
@@ -82,6 +106,9 @@ pyxfer_status topology_parse_gids(struct topology *topology, const char *text, s
 pyxfer_status topology_parse_matrix(struct topology *topology, const char *text,
                                     struct error *error);
 
+/* Call it once the NICs that cannot be opened are unused. */
+void topology_compare_rates(struct topology *topology);
+
 /* Whether `name` is the NIC's own or its device's. */
 bool nic_is_called(const struct nic *nic, const char *name);
 /* Gives INVALID, with the names that exist. */
@@ -90,8 +117,12 @@ pyxfer_status topology_unknown_nic(const struct topology *topology, const char *
 void nic_set_unused(struct nic *nic, const char *format, ...) PRINTF_LIKE(2);
 bool nic_allows_gid(const struct nic *nic, const struct gid *gid);
 unsigned nic_lanes(const struct topology *topology, const struct nic *nic);
+unsigned nic_traffic_class(const struct topology *topology, const struct nic *nic);
+/* Copies the partition keys that may be tried, best first, and returns how many: at least one. */
+size_t nic_pkeys(const struct topology *topology, const struct nic *nic,
+                 struct pkey pkeys[MAX_PKEYS]);
 
-/* The PCIe distance, unless the matrix names the location. */
+/* The PCIe distance, unless the matrix names the location or the NIC is slow. */
 enum distance topology_distance(const struct topology *topology, const struct location *location,
                                 size_t nic);
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/codec.h"
+#include "base/features.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/settings.h"
@@ -36,6 +37,7 @@ enum cost {
 /* A peer's region. The blobs are what its transports' publish() wrote, and are untrusted. */
 struct remote_memory {
     uint64_t address, length;
+    uint32_t access; /* pyxfer_access bits */
     struct place place;
     struct bytes keys[MAX_TRANSPORTS];
 };
@@ -57,10 +59,16 @@ enum posting {
     POST_FAILED,
 };
 
+/* What introduce() returns, bar -1. */
+enum { INTRODUCING, INTRODUCED, INTRODUCED_PARTLY };
+
 struct pipe {
     const struct pipe_ops *ops;
     int fd;        /* for epoll; the same for the pipe's whole life */
     int numa_node; /* where its worker should run, or -1 */
+    /* Until then its ends are being set up, and a delay says nothing about the network. NEVER while
+     * that time is unknown. Only introduce() and meet() change it. */
+    int64_t probe_from;
     char local_name[MAX_END_NAME], remote_name[MAX_END_NAME]; /* the NICs or the addresses */
     char detail[2 * MAX_END_NAME];                            /* what was chosen: GIDs, MTU */
     struct error error;                                       /* set by an operation that fails */
@@ -82,10 +90,13 @@ struct pipe_ops {
     int (*wake)(struct pipe *pipe, bool signalled);
     /* On return the pipe and its NIC touch no memory any more, at this end. */
     void (*close)(struct pipe *pipe);
+    /* Optional, where that is slow: the same holds once `closed` is called, on any thread. */
+    void (*close_later)(struct pipe *pipe, void (*closed)(void *), void *argument);
 
     /* Optional, for pipes that find each other through the core. introduce() is polled until it
-     * returns 1, having written a blob. The dialler's blob goes to the target's answer(), and the
-     * answering pipe's blob to the dialler's meet(). Until then send() and receive() return 0. */
+     * returns INTRODUCED, having written a blob. The dialler's blob goes to the target's answer(),
+     * and the answering pipe's to the dialler's meet(), as does one that it writes before that with
+     * INTRODUCED_PARTLY. Until then send() and receive() return 0. */
     int (*introduce)(struct pipe *pipe, struct writer *blob);
     int (*meet)(struct pipe *pipe, struct bytes blob);
 
@@ -108,6 +119,7 @@ struct path {
 struct plan {
     size_t count;
     struct path *paths;
+    uint32_t peer_features; /* set by the core before it dials */
 };
 
 /* All of it outlives the transport. */

@@ -23,12 +23,21 @@ class Finding(NamedTuple):
 Findings = Iterator[Finding]
 
 _FULL_MTU = 4096
+_MOST_NAMED = 8
+_FULL_MEMBER = 0x8000  # of a partition key
 _USELESS_MEMLOCK = 64 << 20  # the most that distributions and container runtimes give by default
 _PAIR_TEST = "`pyxfer doctor --listen` on one host and `pyxfer doctor --peer HOST` on another"
+_UNPIN = "Unset PYXFER_GIDS, MC_GID_INDEX and NCCL_IB_GID_INDEX"
 _GPU_ROUTES = (
     "Load the peer-memory module (`modprobe nvidia-peermem`), or get dma-buf: NVIDIA's open kernel "
     "modules, Linux 5.12 and rdma-core 34, or later ones."
 )
+_PATH_REMEDIES = {
+    "ethernet": "On RoCE, check that they can ping each other's GID addresses, that the switches "
+    "pass their MTU (or lower PYXFER_RDMA_MTU), and that no firewall drops UDP port 4791.",
+    "infiniband": "On InfiniBand, check with `ibstat` that one subnet manager serves both, and "
+    "that they share a partition key of which at least one is a full member.",
+}
 _PLAIN_ALLOCATOR = (
     "Take expandable_segments and cudaMallocAsync out of the settings of PyTorch's allocator."
 )
@@ -55,6 +64,15 @@ def _names(entries: Iterable[Entry]) -> str:
     return ", ".join(entry["name"] for entry in entries)
 
 
+def _some_names(entries: list[Entry]) -> str:
+    more = len(entries) - _MOST_NAMED
+    return _names(entries[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _rate(nic: Entry) -> str:
+    return f"{nic['name']} ({nic['rate'].partition(' (')[0]})"
+
+
 def of_variables(names: Iterable[str], settings: list[Entry]) -> Findings:
     """An engine reads only the variables that it knows, so it cannot notice a mistyped one."""
     known = ["METADATA", "PROMETHEUS", *(setting["name"].upper() for setting in settings)]
@@ -79,14 +97,26 @@ def of_topology(rdma: Entry) -> Findings:
             "If the host has RDMA NICs, load their driver; a container also needs /dev/infiniband.",
         )
     else:
-        for check in _devices, _mtus, _gid_kinds, _shared_gids, _networks, _affinity:
+        for check in _devices, _rates, _mtus, _gid_kinds, _foreign_gids, _shared_gids:
+            yield from check(rdma)
+        for check in _networks, _partitions, _traffic_classes, _affinity:
             yield from check(rdma)
 
 
 def _devices(rdma: Entry) -> Findings:
     ailing = False
+    # With one that opens, the others are not ailing: they belong to the host or to other pods.
+    others = [nic for nic in rdma["nics"] if nic["unlisted"]] if _used(rdma) else []
+    if others:
+        yield Finding(
+            "devices",
+            "note",
+            f"libibverbs does not list {_some_names(others)}. A container sees every device in "
+            "sysfs, and can open only those that it was given.",
+            "If they are meant for it, install their provider, and pass them in /dev/infiniband.",
+        )
     for nic in rdma["nics"]:
-        if nic["used"] and nic["state"] == "active":
+        if (nic["used"] and nic["state"] == "active") or nic in others:
             continue
         reason = nic["reason"] or f"its port is {nic['state']}: check the cable and the switch"
         cause, _, remedy = reason.partition(": ")
@@ -105,6 +135,73 @@ def _devices(rdma: Entry) -> Findings:
             "broken",
             "No RDMA port is usable, so transfers to other hosts use TCP.",
             "Mend one of the ports above.",
+        )
+
+
+def _rates(rdma: Entry) -> Findings:
+    if slow := [nic for nic in _used(rdma) if nic["slow"]]:
+        yield Finding(
+            "rates",
+            "note",
+            f"Other NICs are at least twice as fast as {', '.join(map(_rate, slow))}, and have "
+            "enough for every GPU. So a slow NIC never counts as the nearer one, and one with a "
+            "quarter of their rate or less counts as the farthest.",
+            "To decide otherwise, set PYXFER_NIC_MATRIX or PYXFER_DEVICES.",
+        )
+
+
+def _foreign_gids(rdma: Entry) -> Findings:
+    for nic in _used(rdma):
+        foreign = [gid for gid in nic["gids"] if gid["foreign"]]
+        if not foreign or not (first := first_gid(nic)):
+            continue
+        if first["foreign"]:
+            yield Finding(
+                "namespaces",
+                "warning",
+                f"{nic['name']} is set to GID {first['index']} ({first['address']}), which belongs "
+                "to another network namespace, such as another pod's.",
+                f"{_UNPIN}, so that GID {nic['gids'][0]['index']} is used.",
+            )
+        else:
+            yield Finding(
+                "namespaces",
+                "note",
+                f"{nic['name']} takes GID {first['index']} ({first['address']}), and skips "
+                f"{len(foreign)} whose addresses are not in this network namespace.",
+            )
+
+
+def _partitions(rdma: Entry) -> Findings:
+    for nic in _used(rdma):
+        if not nic["pkeys"]:
+            continue
+        index, key = nic["pkeys"][0]["index"], nic["pkeys"][0]["key"]
+        if not key & _FULL_MEMBER:
+            yield Finding(
+                "partitions",
+                "warning",
+                f"{nic['name']} uses the partition key {key:#06x} (index {index}), which is a "
+                "limited membership: it reaches full members alone.",
+                "Have the subnet manager make the port a full member of a partition, and unset "
+                "PYXFER_RDMA_PKEY_INDEX and MC_PKEY_INDEX.",
+            )
+        elif index or len(nic["pkeys"]) > 1:
+            yield Finding(
+                "partitions",
+                "note",
+                f"{nic['name']} first tries the partition key {key:#06x} (index {index}), of which "
+                f"it is a full member. It may use {len(nic['pkeys'])} in all.",
+            )
+
+
+def _traffic_classes(rdma: Entry) -> Findings:
+    if classed := [nic for nic in _used(rdma) if nic["traffic_class"]]:
+        listed = ", ".join(f"{nic['traffic_class']} on {nic['name']}" for nic in classed)
+        yield Finding(
+            "traffic-class",
+            "ok",
+            f"The traffic class is {listed}: that of the settings, or else the port's own.",
         )
 
 
@@ -130,7 +227,7 @@ def _gid_kinds(rdma: Entry) -> Findings:
                 "gids",
                 "warning",
                 f"{nic['name']} uses GID {gid['index']} ({gid['kind']}), which crosses no router.",
-                f"Unset PYXFER_GIDS or MC_GID_INDEX, so that GID {nic['gids'][0]['index']} is used."
+                f"{_UNPIN}, so that GID {nic['gids'][0]['index']} is used."
                 if pinned
                 else f"Give {gid['interface'] or 'its interface'} an IP address.",
             )
@@ -306,15 +403,13 @@ def of_registration(trial: Entry) -> Findings:
         yield Finding("registration", "warning", message, remedy)
 
 
-def of_pairs(pairs: list[Entry], has_rdma: bool) -> Findings:
-    """`pairs` are the rails to the listener."""
+def of_pairs(pairs: list[Entry], nics: list[Entry]) -> Findings:
+    """`pairs` are the rails to the listener, and `nics` this host's."""
     rdma = [pair for pair in pairs if pair["transport"] == "rdma"]
     working = [pair for pair in rdma if pair["state"] == "up"]
-    check_path = (
-        "Check that they can ping each other's GID addresses, that the switches pass their MTU "
-        "(or lower PYXFER_RDMA_MTU), and that no firewall drops UDP port 4791."
-    )
-    if has_rdma and not rdma:
+    layers = {nic["link"] for nic in nics if nic["used"]}
+    check_path = " ".join(_PATH_REMEDIES[layer] for layer in sorted(layers))
+    if layers and pairs and not rdma:
         yield Finding(
             "pairs",
             "warning",

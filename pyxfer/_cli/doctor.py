@@ -1,6 +1,6 @@
 """Check this host, or the paths between two, and give a remedy for each problem.
 
-It reads the PYXFER_* and MC_* variables, and exits with 1 if something is broken.
+It reads the PYXFER_* variables and Mooncake's, and exits with 1 if something is broken.
 Between two hosts, run `pyxfer doctor --listen` on one and `pyxfer doctor --peer HOST` on the other.
 """
 
@@ -73,7 +73,7 @@ def _check_host(facts: Entry, saved: Path | None, settings: Entry) -> Findings:
     """The facts that the findings rest on are added to `facts`."""
     if settings:
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
-        yield Finding("settings", "note", f"Under `pyxfer run`, MC_* variables set {listed}.")
+        yield Finding("settings", "note", f"Under `pyxfer run`, Mooncake's variables set {listed}.")
     gpu_count, no_gpu = 0, None
     try:
         gpu_count = 0 if saved else _gpu.count()
@@ -187,8 +187,8 @@ def _check_paths(client: _session.Client, facts: Entry) -> Findings:
         if rail["transport"] not in ("control", "cuda"):  # which prove nothing about a path
             pairs.setdefault(tuple(pair.values())[:3], pair | {"reason": rail["reason"]})
     facts["pairs"] = [pairs[key] for key in sorted(pairs)]
-    has_rdma = any(entry["name"] == "rdma" and entry["available"] for entry in report["transports"])
-    yield from _findings.of_pairs(facts["pairs"], has_rdma and bool(pairs))
+    rdma = next(entry for entry in report["transports"] if entry["name"] == "rdma")
+    yield from _findings.of_pairs(facts["pairs"], rdma.get("nics", []))
 
 
 def _render(result: Entry) -> Iterator[RenderableType]:
@@ -232,7 +232,8 @@ def _gid_rows(nics: list[Entry]) -> Iterator[tuple[object, ...]]:
         for gid in nic["gids"]:
             notes = ["chosen"] if nic["used"] and gid is _findings.first_gid(nic) else []
             notes += [f"also on {', '.join(gid['shared_with'])}"] if gid["shared_with"] else []
-            style = "yellow" if gid["shared_with"] else "green"
+            notes += ["another namespace's"] if gid["foreign"] else []
+            style = "yellow" if gid["shared_with"] or gid["foreign"] else "green"
             name = nic["name"] if gid is nic["gids"][0] else ""
             cells = gid["index"], gid["address"], gid["kind"], gid["interface"]
             yield name, *cells, _show.text("; ".join(notes), style)

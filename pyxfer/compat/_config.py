@@ -1,5 +1,6 @@
 """Mooncake's arguments, MC_* variables and configuration file, as pyxfer's settings."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -7,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pyxfer import _native
 from pyxfer._errors import InvalidError
 from pyxfer.metadata._directory import is_peer_to_peer as is_peer_to_peer
 
@@ -104,11 +106,26 @@ def settings(protocol: str, devices: str | None) -> dict[str, Any]:
     if variable("MC_TRANSFER_TIMEOUT"):
         found["timeout"] = max(number("MC_TRANSFER_TIMEOUT", 0), 5)
     found["log_level"] = _LEVELS.get(variable("MC_LOG_LEVEL").lower())
-    return {
+    found = {
         name: value
         for name, value in found.items()
         if value and not variable(f"PYXFER_{name.upper()}")
     }
+    return found | _gid_index_of_nccl(found)
+
+
+def _gid_index_of_nccl(found: dict[str, Any]) -> dict[str, str]:
+    """Mooncake takes NCCL's index for want of its own. It was set for NCCL's NICs, which may be
+    others, so one that fits none of ours does not stop the start."""
+    index = variable("NCCL_IB_GID_INDEX")
+    if index in ("", "-1") or variable("MC_GID_INDEX") or variable("PYXFER_GIDS"):
+        return {}
+    with contextlib.suppress(InvalidError):  # another setting is wrong, as the engine will say
+        error = _native.survey(**found, gids=index)["rdma"]["error"]
+        if error and "`gids`" in error:
+            log.warning("NCCL_IB_GID_INDEX is %r, and is ignored: %s", index, error)
+            return {}
+    return {"gids": index}
 
 
 def blame(error: Exception) -> str:

@@ -94,6 +94,43 @@ def test_ports_mtus_gids_and_distances(doctor, tmp_path):
     assert "cuda:0" in finding(result, "affinity", "warning")[0]
 
 
+def test_rates_partitions_and_traffic_classes(doctor, tmp_path):
+    host = sysfs_trees.Host(tmp_path)
+    host.nic("management")
+    host.set_rate("management", 25), host.set_traffic_class("management", 106)
+    for lid, (name, keys) in enumerate({"tenant": [0x7FFF, 0x8012], "shut": [0x7FFF]}.items(), 1):
+        host.nic(name, lid=lid)
+        host.set_pkeys(name, *keys)
+    result = doctor(host)
+    assert "twice as fast as management (25 Gb/sec)" in finding(result, "rates", "note")[0]
+    assert "106 on management" in finding(result, "traffic-class", "ok")[0]
+    assert "0x8012 (index 1)" in finding(result, "partitions", "note")[0]
+    assert "shut uses the partition key 0x7fff" in finding(result, "partitions", "warning")[0]
+
+
+def test_the_gids_of_other_pods(doctor, tmp_path, monkeypatch):
+    host = sysfs_trees.Host(tmp_path)
+    host.nic("mlx5_0", gids={3: "198.51.100.1"})
+    host.set_gid("mlx5_0", 5, "127.0.0.1", interface="lo")
+    assert "takes GID 5 (127.0.0.1), and skips 1" in finding(doctor(host), "namespaces", "note")[0]
+    monkeypatch.setenv("PYXFER_GIDS", "3")
+    assert "so that GID 5 is used" in finding(doctor(host), "namespaces", "warning")[1]
+
+
+def test_the_virtual_functions_of_other_pods(tmp_path):
+    host = sysfs_trees.Host(tmp_path)
+    host.nic("mlx5_70", lid=99)
+    env = Fabric(host).environment()
+    for i in range(70):
+        host.nic(f"mlx5_{i}", lid=i + 1)
+    command = [*PYXFER, "doctor", "--json"]  # its status depends on this host's locked memory
+    result = json.loads(
+        subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE).stdout
+    )
+    assert "mlx5_7 and 62 more" in finding(result, "devices", "note")[0]
+    assert "1 of 71" in finding(result, "devices", "ok")[0]
+
+
 def test_a_host_with_no_working_port_is_broken(doctor, tmp_path):
     host = sysfs_trees.Host(tmp_path)
     assert "TCP" in finding(doctor(host), "devices", "note")[0]

@@ -132,7 +132,10 @@ static void introduce(struct transport *transport, const struct plan *plan, stru
     struct error error;
     if (transport->ops->dial(transport, plan, 0, choose(in, 8), &dialled, &error))
         return;
-    if (dialled->ops->introduce(dialled, &blob) == 1) {
+    int progress = INTRODUCING;
+    while ((progress = dialled->ops->introduce(dialled, &blob)) == INTRODUCING)
+        sched_yield();
+    if (progress == INTRODUCED) {
         struct bytes bytes = distort(&blob, in);
         if (choose(in, 2))
             dialled->ops->meet(dialled, bytes);
@@ -151,6 +154,7 @@ static void parse_offer(struct transport *transport, struct reader *in)
     struct plan *plan = NULL;
     if (!transport->ops->plan(transport, distort(&offer, in), &dialled, &plan,
                               &(struct error){0})) {
+        plan->peer_features = choose(in, 2) ? ALL_FEATURES : 0;
         weigh_paths(transport, plan, in);
         /* Only the stand-in's NICs answer introductions, and they reach no network. */
         if (transport->ops->answer && choose(in, 8) == 1)

@@ -86,3 +86,7 @@ def bytes_by_nic(stats, end="local", transport="rdma"):
     for rail in rails(stats, transport=transport).values():
         counts[rail[end]] += rail["bytes_sent"] + rail["bytes_received"]
     return +counts
+
+
+def rdma_report(stats):
+    return next(entry for entry in stats["transports"] if entry["name"] == "rdma")

@@ -93,6 +93,17 @@ class Host:
             members = " ".join(f"member{i}" for i in range(bond))
             write(self.root / "class/net" / interface / "bonding/slaves", members)
 
+    def set_rate(self, name, gigabits, port=1):
+        write(self.root / f"class/infiniband/{name}/ports/{port}/rate", f"{gigabits} Gb/sec (4X)")
+
+    def set_pkeys(self, name, *keys, port=1):
+        for index, key in enumerate(keys):
+            write(self.root / f"class/infiniband/{name}/ports/{port}/pkeys/{index}", f"{key:#06x}")
+
+    def set_traffic_class(self, name, number, port=1):
+        path = self.root / f"class/infiniband/{name}/tc/{port}/traffic_class"
+        write(path, f"Global tclass={number}")
+
     def set_state(self, name, state, port=1):
         write(self.root / f"class/infiniband/{name}/ports/{port}/state", state)
 

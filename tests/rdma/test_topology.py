@@ -53,6 +53,29 @@ def test_every_gpu_of_a_server_gets_its_own_nic(server):
     assert [name for name, nic in found["nics"].items() if nic["lanes"] > 1] == ["mlx5_bond_0"]
 
 
+@pytest.mark.parametrize(
+    ("gpus", "near", "others", "preferred"),
+    [
+        (1, 25, [400, 400], ["other0", "other1"]),
+        (1, 100, [400], ["other0"]),
+        (1, 200, [400], ["near0", "other0"]),  # worth having, but not instead
+        (1, 400, [400], ["near0"]),
+        (1, 400, [25], ["near0"]),
+        (8, 100, [400], ["near0"]),  # an eighth of the faster one is less
+    ],
+)
+def test_a_nearer_nic_gives_way_to_faster_ones(host, gpus, near, others, preferred):
+    for i in range(gpus):
+        host.gpu((i, "switch"), 0)
+        host.nic(f"near{i}", (i, "switch"), 0)
+        host.set_rate(f"near{i}", near)
+    for i, rate in enumerate(others):
+        host.nic(f"other{i}", (9,), 0)
+        host.set_rate(f"other{i}", rate)
+    assert survey(host)["locations"]["cuda:0"]["preferred"] == preferred
+    assert survey(host, devices="near")["locations"]["cuda:0"]["preferred"] == ["near0"]
+
+
 def test_nested_switches_and_virtual_devices(host):
     host.gpu((0, "outer", "left"))
     host.nic("beside", (0, "outer", "left"), 0)
@@ -163,7 +186,8 @@ def test_gids_can_be_set_for_each_device(tmp_path, text, allowed):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("9", "mlx5_1 has no GID that the setting `gids` allows; it has 3 (172.16.0.1"),
+        ("8", "mlx5_1 has no GID that the setting `gids` allows; it has 3 (172.16.0.1"),
+        ("9,mlx5_1=8", "mlx5_1 has no GID"),
         ("9,3", "name the devices"),
         ("256", "0 to 255"),
         ("-1", "0 to 255"),

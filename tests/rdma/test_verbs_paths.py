@@ -11,6 +11,7 @@ import verbs_double
 import pyxfer
 from harness import KIB, MIB, eventually
 from rdma import sysfs_trees
+from rdma.pairs import rdma_report
 
 ALL = {"devices": "mlx5"}
 
@@ -119,7 +120,7 @@ def test_a_list_of_devices_may_be_narrowed_by_other_settings(host, make_fabric, 
 def test_a_nic_that_does_not_open(host, make_mesh, make_engine):
     make_mesh().set("a0", fail_open_device=errno.EACCES)
     host.nic("unlisted")
-    (rdma,) = (entry for entry in make_engine().stats()["transports"] if entry["name"] == "rdma")
+    rdma = rdma_report(make_engine().stats())
     assert [nic["used"] for nic in rdma["nics"]] == [False, True, False]
     with pytest.raises(pyxfer.DeviceError, match=r"a0.*Permission denied.*/dev/infiniband"):
         make_engine(devices="a0,b0")

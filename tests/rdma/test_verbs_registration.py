@@ -12,7 +12,7 @@ import cuda_double
 import pyxfer
 from harness import KIB, MIB, Node, eventually
 from rdma import sysfs_trees
-from rdma.pairs import bytes_by_nic
+from rdma.pairs import bytes_by_nic, rdma_report
 
 
 def route(engine):
@@ -101,7 +101,7 @@ def test_a_rail_that_hits_the_limit_names_it(make_mesh, make_pair, memlock, call
 def test_root_in_a_rootless_container_has_the_limit_too(make_mesh, memlock):
     make_mesh()
     with Node(prefix=["unshare", "-r"], transports="rdma") as node:
-        (rdma,) = (entry for entry in node.stats()["transports"] if entry["name"] == "rdma")
+        rdma = rdma_report(node.stats())
     assert rdma["memlock"] == 64 * KIB
 
 
@@ -160,6 +160,24 @@ def test_the_route_is_decided_for_each_nic(make_mesh, make_gpu_node):
     move_both_ways(nodes)
     assert not nodes[1].count("cuFlushGPUDirectRDMAWrites")
     assert "a3" not in bytes_by_nic(nodes[0].stats())
+
+
+@pytest.mark.parametrize("fault", ["gpu_unreachable", "cut"])
+def test_a_far_nic_spoils_no_registration_and_is_tried_once(
+    host, make_fabric, make_gpu_node, fault
+):
+    gpus = [host.gpu((0, "switch"), 0)]
+    host.nic("near", (0, "switch"), 0), host.nic("far", (1,), 1)
+    fabric = make_fabric(host, dmabuf=1)
+    fabric.set("far", **{fault: 1})
+    node = make_gpu_node(fabric, gpus=gpus, rdma_gpu_route="dmabuf")
+    for layer in range(5):
+        node.register(f"kv{layer}", 64 * KIB)
+    assert [len(fabric.log(nic, "create_qp")) for nic in fabric.nics] == [1, 1]
+    assert node.route("kv4")["rdma"].startswith("dmabuf")
+    fabric.set("near", gpu_unreachable=1)
+    with pytest.raises(pyxfer.DeviceError, match="fails on near"):
+        make_gpu_node(fabric, gpus=gpus, rdma_gpu_route="dmabuf").register("kv", MIB)
 
 
 def test_refused_gpu_memory_is_staged_and_explained(tmp_path, make_fabric, make_gpu_node):

@@ -13,12 +13,14 @@ def every_other(count, length):
 
 
 @both_directions
-def test_pieces_are_chained_and_few_are_signalled(make_mesh, make_pair, direction):
+def test_pieces_share_doorbells_and_few_are_signalled(make_mesh, make_pair, direction):
     fabric, pair = make_mesh(), make_pair()
     pair.move(direction, every_other(1000, 2 * KIB), every_other(1000, 2 * KIB), 2 * KIB)
     pair.close()
     posted = fabric.posted("a0")
-    assert posted[f"{direction}s"] == posted["requests"] == 1000
+    read_backs = posted["reads"] if direction == "write" else 0
+    assert posted[f"{direction}s"] == posted["requests"] - read_backs == 1000
+    assert read_backs < 1000 / 64
     assert posted["signalled"] == posted["doorbells"] < 1000 / 16
 
 
@@ -30,7 +32,8 @@ def test_neighbours_share_a_request(make_mesh, make_pair, direction):
     pair.move(direction, every_other(64, 2 * KIB), adjacent, 2 * KIB)
     pair.close()
     posted = fabric.posted("a0")
-    assert (posted["requests"], posted["entries"]) == (1 + 64 // 8, 1 + 64)
+    assert posted[f"{direction}s"] == 1 + 64 // 8
+    assert 1 + 64 <= posted["entries"] <= 1 + 64 + 2  # each write ends with a read
 
 
 def test_small_writes_are_inlined(make_mesh, make_pair):
@@ -38,7 +41,7 @@ def test_small_writes_are_inlined(make_mesh, make_pair):
     for direction, length in ("write", 1), ("write", 128), ("write", 129), ("read", 8):
         pair.move(direction, 5, 77, length)
     pair.close()
-    assert (fabric.posted("a0")["requests"], fabric.posted("a0")["inlined"]) == (4, 2)
+    assert (fabric.posted("a0")["writes"], fabric.posted("a0")["inlined"]) == (3, 2)
 
 
 @both_directions
@@ -47,7 +50,7 @@ def test_tiny_pieces_are_packed(make_mesh, make_pair, direction, settings, reque
     fabric, pair = make_mesh(), make_pair(**settings)
     pair.move(direction, every_other(3000, 256), every_other(3000, 256)[::-1], 256)
     pair.close()
-    assert fabric.posted("a0")["requests"] == requests
+    assert fabric.posted("a0")[f"{direction}s"] == requests
 
 
 @both_directions

@@ -1,4 +1,4 @@
-"""A stand-in for libibverbs, for what Soft-RoCE cannot show. See double.h.
+"""A double of libibverbs, for what Soft-RoCE cannot show. See double.h.
 
     fabric = Fabric(host_with_a_nic_per_gpu(tmp_path))
     node = Node(env=fabric.environment(), transports="rdma")
@@ -12,18 +12,25 @@ The knobs of a device, all numbers:
              patience), status (of its completions), fail_<call> (an errno), register_ms,
              stop_ms (how long a queue pair takes to stop),
              switch_mtu (larger packets to it are lost)
+             acks_early (1: an acknowledged write stays out of memory until a read of some bytes, or
+             a write with an immediate, follows it on its queue pair)
+    cost     firmware_ms (each call that makes, changes or destroys something, one at a time)
     null     1: one-sided requests complete at once, and move nothing
+
+A port's rate and its partition keys are those in sysfs.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
+import itertools
 import os
 import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
-DEVICE_FATAL, PORT_ACTIVE, PORT_ERR, LID_CHANGE, GID_CHANGE = 8, 9, 10, 11, 18
+DEVICE_FATAL, PORT_ACTIVE, PORT_ERR, LID_CHANGE, PKEY_CHANGE, GID_CHANGE = 8, 9, 10, 11, 12, 18
 
 
 @functools.cache
@@ -44,7 +51,7 @@ class Fabric:
     """Brings the NICs of a sysfs tree to life, each reaching every other, with these knobs."""
 
     def __init__(self, host, **knobs):
-        self.host = host
+        self.host, self._resets = host, itertools.count(1)
         self._devices = Path(host) / "class/infiniband"
         self.nics = sorted(device.name for device in self._devices.iterdir())
         for nic in self.nics:
@@ -82,9 +89,16 @@ class Fabric:
                     self.set(nic, **{f"{kind}_{gid}": value})
 
     def raise_event(self, nic, number):
-        path = self._devices / nic / "double/events" / str(number)
-        path.touch()
-        path.unlink()
+        for path in (self._devices / nic / "double/events").iterdir():
+            with contextlib.suppress(OSError):  # its process has closed the NIC, or died
+                pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+                os.write(pipe, bytes([number]))
+                os.close(pipe)
+
+    def reset(self, nic):
+        """The NIC fails, and works again for whoever opens it anew."""
+        self.set(nic, resets=next(self._resets))
+        self.raise_event(nic, DEVICE_FATAL)
 
     def down(self, nic):
         self.host.set_state(nic, "1: DOWN")
@@ -114,6 +128,15 @@ class Fabric:
             for line in lines
             if line[0] == word
         ]
+
+    def pinned(self, nic):
+        """The bytes of host memory that the NIC has pinned now: regions, rings and queues."""
+
+        def total(word, name):
+            return sum(call[name] for call in self.log(nic, word) if not call.get("gpu"))
+
+        regions = total("register", "length") - total("deregister", "length")
+        return regions + total("create_qp", "pinned") - total("destroy_qp", "pinned")
 
     def posted(self, nic):
         """Counts of the one-sided requests of the NIC's queue pairs that have been destroyed."""

@@ -35,6 +35,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *owner,
                              struct ibv_comp_channel *channel, int vector)
 {
     assert(vector >= 0 && vector < context->num_comp_vectors);
+    run_firmware(context);
     struct cq *cq =
         failing(context, "create_cq") ? NULL : calloc(1, sizeof *cq + size * sizeof *cq->entries);
     if (!cq)
@@ -49,6 +50,7 @@ int ibv_destroy_cq(struct ibv_cq *verbs)
 {
     struct cq *cq = (struct cq *)verbs;
     assert(!cq->in_use && !cq->events); /* the real call would fail, or wait for ever */
+    run_firmware(verbs->context);
     ((struct channel *)verbs->channel)->cq = NULL;
     free(cq);
     return 0;

@@ -11,8 +11,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
-#include <sys/inotify.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -24,6 +24,8 @@ struct context {
     struct ibv_context verbs;
     struct ibv_device device;
     void *doorbells;
+    long resets;
+    char events[1024];
 };
 
 static struct region {
@@ -66,7 +68,35 @@ int failing(const struct ibv_context *context, const char *call)
 {
     char name[64];
     snprintf(name, sizeof name, "fail_%s", call);
-    return errno = (int)knob(context, name, 0);
+    bool is_open = strcmp(call, "open_device") != 0;
+    return errno = is_open && is_void(context) ? EIO : (int)knob(context, name, 0);
+}
+
+bool is_void(const struct ibv_context *context)
+{
+    return knob(context, "resets", 0) != ((const struct context *)context)->resets;
+}
+
+void run_firmware(const struct ibv_context *context)
+{
+    long pause = knob(context, "firmware_ms", 0);
+    if (!pause)
+        return;
+    char path[1024];
+    snprintf(path, sizeof path, "%s/double/firmware", context->device->ibdev_path);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    flock(fd, LOCK_EX);
+    while (pause-- && knob(context, "firmware_ms", 0))
+        usleep(1000);
+    flock(fd, LOCK_UN);
+    close(fd);
+}
+
+long port_number(const struct ibv_context *context, int port, const char *name, long preset)
+{
+    char path[64], text[64];
+    snprintf(path, sizeof path, "ports/%d/%s", port, name);
+    return read_file(context, path, text) ? strtol(text, NULL, 0) : preset;
 }
 
 void note(const struct ibv_context *context, const char *format, ...)
@@ -147,9 +177,11 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     context->verbs.cmd_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     flock(context->verbs.cmd_fd, LOCK_SH);
     context->doorbells = mmap(NULL, 1, PROT_WRITE, MAP_SHARED, context->verbs.cmd_fd, 0);
-    snprintf(path, sizeof path, "%s/double/events", device->ibdev_path);
-    context->verbs.async_fd = inotify_init1(IN_CLOEXEC);
-    inotify_add_watch(context->verbs.async_fd, path, IN_CREATE);
+    snprintf(context->events, sizeof context->events, "%s/double/events/%d-%p", device->ibdev_path,
+             getpid(), (void *)context);
+    mkfifo(context->events, 0666);
+    context->verbs.async_fd = open(context->events, O_RDWR | O_CLOEXEC);
+    context->resets = knob(&context->verbs, "resets", 0);
     note(&context->verbs, "open");
     return &context->verbs;
 }
@@ -160,18 +192,18 @@ int ibv_close_device(struct ibv_context *context)
     munmap(((struct context *)context)->doorbells, 1);
     close(context->cmd_fd);
     close(context->async_fd);
+    unlink(((struct context *)context)->events);
     free(context);
     return 0;
 }
 
-/* An event is a new file whose name is its number. */
+/* An event is a byte, its number, in a pipe of the context's own. */
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-    char one[2 * sizeof(struct inotify_event)];
-    if (read(context->async_fd, one, sizeof one) < 0)
+    uint8_t number = 0;
+    if (read(context->async_fd, &number, 1) < 0)
         return -1;
-    *event = (struct ibv_async_event){.element.port_num = 1,
-                                      .event_type = atoi(one + sizeof(struct inotify_event))};
+    *event = (struct ibv_async_event){.element.port_num = 1, .event_type = number};
     return 0;
 }
 
@@ -195,11 +227,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits
 int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *out)
 {
     struct ibv_port_attr *port = (struct ibv_port_attr *)out;
-    char name[64], text[64];
-    snprintf(name, sizeof name, "ports/%u/state", number);
-    port->state = read_file(context, name, text) ? atoi(text) : 0;
-    snprintf(name, sizeof name, "ports/%u/lid", number);
-    port->lid = read_file(context, name, text) ? (uint16_t)strtol(text, NULL, 0) : 0;
+    port->state = port_number(context, number, "state", 0);
+    port->lid = (uint16_t)port_number(context, number, "lid", 0);
     port->active_mtu = __builtin_ctzl(knob(context, "mtu", 4096) / 128);
     port->flags = knob(context, "needs_grh", 0) ? IBV_QPF_GRH_REQUIRED : 0;
     port->max_msg_sz = (uint32_t)knob(context, "max_msg_sz", 1 << 30);
@@ -247,6 +276,7 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, size_t len
 {
     static uint32_t last_key;
     linger(pd->context, "register_ms", "registering");
+    run_firmware(pd->context);
     if (failing(pd->context, "reg_mr"))
         return NULL;
     if (!length || length > (uint64_t)knob(pd->context, "max_mr_size", -1) ||
@@ -305,13 +335,14 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
+    run_firmware(mr->context);
     pthread_mutex_lock(&lock);
     struct region **link = &regions;
     while (&(*link)->mr != mr)
         link = &(*link)->next;
     *link = (*link)->next;
     pthread_mutex_unlock(&lock);
-    note(mr->context, "deregister length=%zu", mr->length);
+    note(mr->context, "deregister length=%zu gpu=%d", mr->length, ((struct region *)mr)->on_gpu);
     free(mr);
     return 0;
 }

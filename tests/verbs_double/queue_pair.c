@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -17,10 +18,28 @@ static socklen_t address_of(uint32_t qp_number, struct sockaddr_un *address)
     return 3 + sprintf(address->sun_path + 1, "verbs-double-%u", qp_number);
 }
 
+static long power_of_two(long least)
+{
+    long size = 1;
+    while (size < least)
+        size *= 2;
+    return size;
+}
+
+/* What a ConnectX pins for the three queues, by the sizes in its provider's source. */
+static long queue_bytes(const struct ibv_qp_cap *cap, const struct ibv_cq *cq)
+{
+    long payload = MAX(16 * cap->max_send_sge, cap->max_inline_data + 4);
+    long queues = power_of_two(cap->max_send_wr * roundup(192 + payload, 64)) +
+                  power_of_two(cap->max_recv_wr * 16);
+    return roundup(queues, 4096) + roundup(64 * power_of_two(cq->cqe + 1), 4096);
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 {
     struct ibv_context *context = pd->context;
     const struct ibv_qp_cap *cap = &wanted->cap;
+    run_firmware(context);
     if (failing(context, "create_qp"))
         return NULL;
     if (cap->max_inline_data > knob(context, "max_inline", MAX_INLINE) ||
@@ -50,7 +69,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     while (bind(qp->listener, (void *)&address, address_of(qp->verbs.qp_num, &address)) &&
            errno == EADDRINUSE);
     listen(qp->listener, 1);
-    note(context, "create_qp");
+    qp->pinned = queue_bytes(cap, wanted->send_cq);
+    note(context, "create_qp pinned=%ld", qp->pinned);
     return &qp->verbs;
 }
 
@@ -108,6 +128,7 @@ static int make_ready(struct qp *qp, const struct ibv_qp_attr *attributes)
         (needs_grh && !path->is_global))
         return EINVAL;
     qp->lid = port.lid;
+    qp->gigabits = port_number(context, path->port_num, "rate", 0);
     qp->attributes = *attributes;
     struct sockaddr_un address;
     connect(qp->outgoing, (void *)&address, address_of(attributes->dest_qp_num, &address));
@@ -122,10 +143,14 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask
     struct qp *qp = (struct qp *)verbs;
     if (!is_legal(qp, attributes, mask))
         return EINVAL;
+    run_firmware(verbs->context);
     if (attributes->qp_state == IBV_QPS_ERR)
         linger(verbs->context, "stop_ms", "stopping");
     int failure = attributes->qp_state == IBV_QPS_ERR ? 0 : failing(verbs->context, "modify_qp");
     if (!failure && attributes->qp_state == IBV_QPS_INIT) {
+        char entry[32];
+        snprintf(entry, sizeof entry, "pkeys/%u", attributes->pkey_index);
+        qp->pkey = (uint16_t)port_number(verbs->context, attributes->port_num, entry, 0xffff);
         qp->access = attributes->qp_access_flags;
         note(verbs->context, "init pkey=%u", attributes->pkey_index);
     }
@@ -148,6 +173,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask
 int ibv_destroy_qp(struct ibv_qp *verbs)
 {
     struct qp *qp = (struct qp *)verbs;
+    run_firmware(verbs->context);
     pthread_mutex_lock(&lock);
     qp->destroyed = true;
     stop(qp);
@@ -161,9 +187,10 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
     close(qp->incoming);
     note(verbs->context,
          "destroy_qp doorbells=%ld requests=%ld entries=%ld inlined=%ld signalled=%ld writes=%ld "
-         "reads=%ld bytes=%ld",
+         "reads=%ld bytes=%ld ring_bytes=%ld pinned=%ld",
          qp->counts.doorbells, qp->counts.requests, qp->counts.entries, qp->counts.inlined,
-         qp->counts.signalled, qp->counts.writes, qp->counts.reads, qp->counts.bytes);
+         qp->counts.signalled, qp->counts.writes, qp->counts.reads, qp->counts.bytes,
+         qp->ring_bytes, qp->pinned);
     ((struct cq *)verbs->send_cq)->in_use = false;
     free(qp);
     return 0;

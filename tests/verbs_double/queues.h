@@ -29,7 +29,15 @@ struct qp {
     struct ibv_qp_cap cap;
     struct ibv_qp_attr attributes;
     union ibv_gid gid;
-    uint16_t lid;
+    uint16_t lid, pkey;
+    long gigabits, pinned;
+    /* Writes that were acknowledged and are not in memory yet, the oldest first. */
+    struct late_write {
+        struct late_write *next;
+        uint64_t address;
+        uint32_t rkey, length;
+        char bytes[];
+    } * late_writes;
     long max_message, max_scatter;
     unsigned access;
     bool null, destroyed;
@@ -40,6 +48,7 @@ struct qp {
     struct {
         long doorbells, requests, entries, inlined, signalled, writes, reads, bytes;
     } counts; /* of one-sided requests */
+    long ring_bytes;
 };
 
 /* completion.c. complete() is called under the lock. */

@@ -13,7 +13,7 @@ struct packet {
     uint32_t psn, length, rkey, immediate;
     uint64_t address;
     union ibv_gid from, to;
-    uint16_t to_lid;
+    uint16_t to_lid, pkey;
     bool global;
 };
 
@@ -33,8 +33,34 @@ static bool take(int fd, void *data, size_t length)
     return true;
 }
 
+/* Under the lock. A read pushes the writes before it into memory, and so does a completion. */
+static void place_late_writes(struct qp *qp)
+{
+    for (struct late_write *write; (write = qp->late_writes); free(write)) {
+        char *memory = resolve(qp->verbs.pd, write->rkey, write->address, write->length,
+                               IBV_ACCESS_REMOTE_WRITE);
+        if (memory)
+            memcpy(memory, write->bytes, write->length);
+        qp->late_writes = write->next;
+    }
+}
+
+static bool place_later(struct qp *qp, const struct packet *packet, const char *bytes)
+{
+    struct late_write *write = malloc(sizeof *write + packet->length), **end = &qp->late_writes;
+    if (!write)
+        return false;
+    *write = (struct late_write){NULL, packet->address, packet->rkey, packet->length};
+    memcpy(write->bytes, bytes, packet->length);
+    while (*end)
+        end = &(*end)->next;
+    *end = write;
+    return true;
+}
+
 void stop(struct qp *qp)
 {
+    place_late_writes(qp);
     qp->verbs.state = IBV_QPS_ERR;
     for (; qp->receives; qp->receives--)
         complete(qp, (struct ibv_wc){.status = IBV_WC_WR_FLUSH_ERR});
@@ -77,10 +103,15 @@ static int exchange(struct qp *qp, const struct request *request, char *bytes)
                             qp->gid,
                             attributes->ah_attr.grh.dgid,
                             attributes->ah_attr.dlid,
+                            qp->pkey,
                             attributes->ah_attr.is_global};
     bool reads = wr->opcode == IBV_WR_RDMA_READ;
     int status = IBV_WC_RETRY_EXC_ERR;
-    if (knob(qp->verbs.context, "cut", 0) || !transmit(qp->outgoing, &packet, sizeof packet) ||
+    long wire_us = qp->gigabits ? packet.length / (125 * qp->gigabits) : 0;
+    if (wire_us)
+        usleep(wire_us);
+    if (knob(qp->verbs.context, "cut", 0) || is_void(qp->verbs.context) ||
+        !transmit(qp->outgoing, &packet, sizeof packet) ||
         (!reads && !transmit(qp->outgoing, bytes, packet.length)) ||
         !take(qp->outgoing, &status, sizeof status) ||
         (reads && !status && !take(qp->outgoing, bytes, packet.length)))
@@ -144,7 +175,10 @@ static bool arrives(const struct qp *qp, const struct packet *packet)
 {
     const struct ibv_context *context = qp->verbs.context;
     long most = knob(context, "switch_mtu", 4096);
-    return packet->psn == qp->attributes.rq_psn && packet->to_lid == qp->lid &&
+    /* One partition, of which at least one end is a full member. */
+    bool may_talk = !((packet->pkey ^ qp->pkey) & 0x7fff) && (packet->pkey | qp->pkey) & 0x8000;
+    return may_talk && !is_void(context) && packet->psn == qp->attributes.rq_psn &&
+           packet->to_lid == qp->lid &&
            (packet->global ? !memcmp(&packet->to, &qp->gid, sizeof qp->gid) : qp->lid) &&
            (packet->length <= most || 128 << packet->mtu <= most) && !knob(context, "cut", 0) &&
            !gid_knob(context, "deaf", &packet->from);
@@ -166,9 +200,14 @@ static int apply(struct qp *qp, const struct packet *packet, char *bytes)
     }
     int access = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
     char *memory = resolve(qp->verbs.pd, packet->rkey, packet->address, packet->length, access);
-    if (!memory || !(qp->access & access))
+    if ((packet->length && !memory) || !(qp->access & access)) /* no bytes need no key */
         return IBV_WC_REM_ACCESS_ERR;
-    memcpy(reads ? bytes : memory, reads ? memory : bytes, packet->length);
+    if (receives || (reads && packet->length))
+        place_late_writes(qp);
+    bool is_late = !reads && !receives && knob(qp->verbs.context, "acks_early", 0) &&
+                   place_later(qp, packet, bytes);
+    if (packet->length && !is_late)
+        memcpy(reads ? bytes : memory, reads ? memory : bytes, packet->length);
     if (receives) {
         qp->receives--;
         complete(qp, (struct ibv_wc){.opcode = IBV_WC_RECV_RDMA_WITH_IMM,
@@ -257,6 +296,7 @@ static int post_one(struct qp *qp, const struct ibv_send_wr *wr)
         return EINVAL;
     qp->posted++;
     bool one_sided = wr->opcode != IBV_WR_RDMA_WRITE_WITH_IMM;
+    qp->ring_bytes += one_sided ? 0 : length;
     if (one_sided) {
         qp->counts.requests++;
         qp->counts.entries += wr->num_sge;

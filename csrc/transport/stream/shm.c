@@ -66,7 +66,7 @@ static pyxfer_status shm_plan(struct transport *transport, struct bytes offer,
         free(plan);
         return error->status;
     }
-    plan->plan = (struct plan){MIN(lanes, lanes_for(transport)), plan->paths};
+    plan->plan = (struct plan){.count = MIN(lanes, lanes_for(transport)), .paths = plan->paths};
     for (unsigned lane = 0; lane < plan->plan.count; lane++)
         plan->paths[lane] =
             (struct path){.lane = lane, .variants = 1, .local_name = "ring", .remote_name = "ring"};

@@ -1,5 +1,5 @@
-/* Opens NICs, and follows what happens to them. */
-#include "transport/verbs/rail.h"
+/* Opens NICs, and says what each has. */
+#include "transport/verbs/connection.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,10 +9,14 @@ static void close_adapter(const struct library *ibv, struct adapter *adapter)
 {
     if (!adapter->context)
         return;
+    if (adapter->sink)
+        ibv->dereg_mr(atomic_exchange(&adapter->sink, NULL));
     if (adapter->pd)
         ibv->dealloc_pd(adapter->pd);
     fork_forget(adapter);
     ibv->close_device(adapter->context);
+    adapter->context = NULL;
+    adapter->pd = NULL;
 }
 
 static bool takes_dmabuf(const struct library *ibv, struct ibv_pd *pd)
@@ -22,25 +26,47 @@ static bool takes_dmabuf(const struct library *ibv, struct ibv_pd *pd)
            errno != EPROTONOSUPPORT;
 }
 
-static void open_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device **devices)
+static struct ibv_device *find_device(const struct library *ibv, struct ibv_device **devices,
+                                      const struct nic *nic)
 {
-    const struct library *ibv = &verbs->ibv;
     while (devices && *devices && strcmp(ibv->get_device_name(*devices), nic->device) != 0)
         devices++;
-    if (!devices || !*devices) {
+    return devices ? *devices : NULL;
+}
+
+/* On failure errno says why. Close it whatever the result. */
+static bool open_adapter(const struct library *ibv, struct adapter *adapter,
+                         struct ibv_device *device, struct ibv_port_attr *port)
+{
+    adapter->context = ibv->open_device(device);
+    if (!adapter->context)
+        return false;
+    fork_withhold(adapter);
+    adapter->pd = ibv->alloc_pd(adapter->context);
+    return adapter->pd && !ibv->query_device(adapter->context, &adapter->limits) &&
+           !ibv->query_port(adapter->context, (uint8_t)adapter->nic->port_number, port) &&
+           !fcntl(adapter->context->async_fd, F_SETFL, O_NONBLOCK);
+}
+
+/* A pod may see every virtual function in sysfs, and be able to open only its own. So the limit
+ * counts those that open. */
+static void add_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device **devices)
+{
+    const struct library *ibv = &verbs->ibv;
+    struct ibv_device *device = find_device(ibv, devices, nic);
+    nic->is_unlisted = !device;
+    if (!device)
         nic_set_unused(nic, "libibverbs does not list it: install its provider (Debian: "
                             "ibverbs-providers), and give a container /dev/infiniband");
+    if (verbs->adapter_count == MAX_USED_NICS)
+        nic_set_unused(nic, "an engine uses at most %d NICs: choose with the setting `devices`",
+                       MAX_USED_NICS);
+    if (!nic->used)
         return;
-    }
     struct adapter *adapter = &verbs->adapters[verbs->adapter_count];
-    *adapter = (struct adapter){.nic = nic, .context = ibv->open_device(*devices)};
-    if (adapter->context)
-        fork_withhold(adapter);
+    *adapter = (struct adapter){.verbs = verbs, .nic = nic};
     struct ibv_port_attr port = {0};
-    adapter->pd = adapter->context ? ibv->alloc_pd(adapter->context) : NULL;
-    if (!adapter->pd || ibv->query_device(adapter->context, &adapter->limits) ||
-        ibv->query_port(adapter->context, (uint8_t)nic->port_number, &port) ||
-        fcntl(adapter->context->async_fd, F_SETFL, O_NONBLOCK)) {
+    if (!open_adapter(ibv, adapter, device, &port)) {
         nic_set_unused(nic, "it does not open (%m): check this user's access to /dev/infiniband");
         close_adapter(ibv, adapter);
         return;
@@ -56,7 +82,7 @@ void adapters_open(struct verbs *verbs)
     struct error error = {.status = PYXFER_PENDING}; /* the library is loaded for the first NIC */
     for (size_t i = 0; i < verbs->topology.nic_count; i++) {
         struct nic *nic = &verbs->topology.nics[i];
-        if (!nic->used || verbs->adapter_count == MAX_USED_NICS)
+        if (!nic->used)
             continue;
         if (error.status == PYXFER_PENDING) {
             error.status = library_load(&verbs->ibv, &error);
@@ -65,17 +91,44 @@ void adapters_open(struct verbs *verbs)
         if (error.status)
             nic_set_unused(nic, "%s", error.message);
         else
-            open_adapter(verbs, nic, devices);
+            add_adapter(verbs, nic, devices);
     }
     if (devices)
         verbs->ibv.free_device_list(devices);
 }
 
+bool adapter_reopen(struct verbs *verbs, struct adapter *adapter)
+{
+    const struct library *ibv = &verbs->ibv;
+    close_adapter(ibv, adapter);
+    struct ibv_device **devices = ibv->get_device_list(NULL);
+    struct ibv_device *device = find_device(ibv, devices, adapter->nic);
+    bool is_open = device && open_adapter(ibv, adapter, device, &(struct ibv_port_attr){0});
+    if (!is_open)
+        close_adapter(ibv, adapter);
+    if (devices)
+        ibv->free_device_list(devices);
+    return is_open;
+}
+
 void adapters_close(struct verbs *verbs)
 {
-    for (size_t i = 0; i < verbs->adapter_count; i++) {
+    for (size_t i = 0; i < verbs->adapter_count; i++)
         close_adapter(&verbs->ibv, &verbs->adapters[i]);
-    }
+}
+
+int adapter_make_sink(struct adapter *adapter)
+{
+    const struct verbs *verbs = adapter->verbs;
+    if (adapter->sink)
+        return 0;
+    struct ibv_mr *mr =
+        verbs->ibv.reg_mr(adapter->pd, &verbs->words->sink, 1, IBV_ACCESS_LOCAL_WRITE);
+    if (!mr)
+        return errno;
+    if (!atomic_compare_exchange_strong(&adapter->sink, &(struct ibv_mr *){NULL}, mr))
+        verbs->ibv.dereg_mr(mr);
+    return 0;
 }
 
 size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
@@ -87,6 +140,15 @@ size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
     for (size_t i = 0; i < port->gid_count && count < MAX_CANDIDATES; i++)
         if (nic_allows_gid(adapter->nic, &port->gids[i]))
             gids[count++] = port->gids[i];
+    pthread_mutex_unlock(&verbs->lock);
+    return count;
+}
+
+size_t adapter_pkeys(struct verbs *verbs, const struct adapter *adapter,
+                     struct pkey pkeys[MAX_PKEYS])
+{
+    pthread_mutex_lock(&verbs->lock);
+    size_t count = nic_pkeys(&verbs->topology, adapter->nic, pkeys);
     pthread_mutex_unlock(&verbs->lock);
     return count;
 }
@@ -106,80 +168,4 @@ enum distance adapter_distance(const struct verbs *verbs, const struct adapter *
         location.number = topology->preference_count ? device_ordinal(place) : -1;
     }
     return topology_distance(topology, &location, (size_t)(adapter->nic - topology->nics));
-}
-
-static void read_port_again(struct verbs *verbs, struct nic *nic)
-{
-    struct port port;
-    topology_read_port(&verbs->topology, nic, &port);
-    pthread_mutex_lock(&verbs->lock);
-    port.mtu = port.mtu ? port.mtu : nic->port.mtu;
-    nic->port = port;
-    topology_rank_gids(&verbs->topology);
-    pthread_mutex_unlock(&verbs->lock);
-}
-
-/* Returns whether the port has changed. */
-static bool handle_event(struct verbs *verbs, struct adapter *adapter,
-                         const struct ibv_async_event *event)
-{
-    const char *name = adapter->nic->name;
-    struct log *log = verbs->transport.context.log;
-    switch (event->event_type) {
-    case IBV_EVENT_CQ_ERR:
-        rails_break(verbs, NULL, event->element.cq->cq_context, "its completion queue broke");
-        return false;
-    case IBV_EVENT_QP_FATAL:
-    case IBV_EVENT_QP_REQ_ERR:
-        rails_break(verbs, NULL, event->element.qp->qp_context, "the NIC stopped its queue pair");
-        return false;
-    case IBV_EVENT_QP_ACCESS_ERR:
-        rails_break(verbs, NULL, event->element.qp->qp_context,
-                    "the peer reached for memory that is not registered");
-        return false;
-    case IBV_EVENT_DEVICE_FATAL:
-        log_write(log, LOG_ERROR, "%s has failed: see the kernel's log", name);
-        rails_break(verbs, adapter, NULL, "the NIC has failed: see the kernel's log");
-        return true;
-    case IBV_EVENT_PORT_ERR:
-    case IBV_EVENT_PORT_ACTIVE:
-    case IBV_EVENT_LID_CHANGE:
-    case IBV_EVENT_GID_CHANGE:
-        break;
-    default:
-        return false;
-    }
-    if (event->element.port_num != (int)adapter->nic->port_number)
-        return false;
-    if (event->event_type == IBV_EVENT_PORT_ERR) {
-        log_write(log, LOG_WARNING, "the port of %s went down", name);
-        rails_break(verbs, adapter, NULL, "its port went down: check the cable and the switch");
-    } else if (event->event_type == IBV_EVENT_LID_CHANGE) {
-        rails_break(verbs, adapter, NULL, "its port was given a new LID");
-    } else if (event->event_type == IBV_EVENT_PORT_ACTIVE) {
-        log_write(log, LOG_INFO, "the port of %s is active", name);
-    }
-    return true;
-}
-
-pyxfer_status adapter_attend(struct transport *transport, int fd, struct pipe **pipe,
-                             struct error *error)
-{
-    struct verbs *verbs = verbs_of(transport);
-    struct adapter *adapter = verbs->adapters;
-    while (adapter->context->async_fd != fd)
-        adapter++;
-    *pipe = NULL;
-    bool changed = false;
-    struct ibv_async_event event;
-    while (!verbs->ibv.get_async_event(adapter->context, &event)) {
-        changed |= handle_event(verbs, adapter, &event);
-        verbs->ibv.ack_async_event(&event); /* until now, its queue could not be destroyed */
-    }
-    pyxfer_status status =
-        errno == EAGAIN ? PYXFER_OK
-                        : error_from_errno(error, "reading events of %s", adapter->nic->name);
-    if (changed)
-        read_port_again(verbs, adapter->nic);
-    return status;
 }

@@ -1,5 +1,5 @@
 /* Which NIC pairs and GIDs to try towards a peer, in what order, and at what cost. */
-#include "transport/verbs/rail.h"
+#include "transport/verbs/connection.h"
 
 #include "base/text.h"
 
@@ -12,7 +12,7 @@
 /* A NIC as its offer describes it. */
 struct end {
     char name[MAX_END_NAME];
-    enum link link;
+    enum link_layer link_layer;
     unsigned lanes;
     size_t gid_count;
     struct gid gids[MAX_CANDIDATES];
@@ -56,7 +56,7 @@ static void describe(struct verbs *verbs, size_t adapter, struct end *end)
 {
     const struct nic *nic = verbs->adapters[adapter].nic;
     text_copy(end->name, sizeof end->name, nic->name);
-    end->link = nic->link;
+    end->link_layer = nic->link_layer;
     end->gid_count = adapter_gids(verbs, &verbs->adapters[adapter], end->gids);
     pthread_mutex_lock(&verbs->lock);
     end->lanes = nic_lanes(&verbs->topology, nic);
@@ -71,7 +71,7 @@ void plan_offer(struct transport *transport, struct writer *offer)
         struct end end;
         describe(verbs, i, &end);
         put_text(offer, end.name);
-        put_u8(offer, (uint8_t)end.link);
+        put_u8(offer, (uint8_t)end.link_layer);
         put_u8(offer, (uint8_t)end.lanes);
         put_u8(offer, (uint8_t)end.gid_count);
         for (size_t k = 0; k < end.gid_count; k++)
@@ -82,7 +82,7 @@ void plan_offer(struct transport *transport, struct writer *offer)
 static void read_end(struct reader *offer, struct end *end)
 {
     get_text(offer, end->name, sizeof end->name);
-    end->link = get_u8(offer);
+    end->link_layer = get_u8(offer);
     end->lanes = get_u8(offer);
     end->gid_count = get_u8(offer);
     offer->failed |= end->gid_count > MAX_CANDIDATES || end->lanes > MAX_LANES;
@@ -121,9 +121,11 @@ static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, stru
     for (unsigned i = 0; i < verbs->adapter_count; i++) {
         struct end local;
         describe(verbs, i, &local);
+        struct pkey pkeys[MAX_PKEYS];
+        size_t pkey_count = adapter_pkeys(verbs, &verbs->adapters[i], pkeys);
         for (unsigned k = 0; k < plan->end_count; k++) {
             const struct end *remote = &plan->ends[k];
-            if (remote->link != local.link)
+            if (remote->link_layer != local.link_layer)
                 continue;
             struct gid_pair gids[MAX_CANDIDATES * MAX_CANDIDATES];
             unsigned variants = pair_gids(&local, remote, gids);
@@ -134,7 +136,7 @@ static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, stru
                 .local = i,
                 .remote = k,
                 .lanes = MAX(local.lanes, remote->lanes),
-                .variants = variants + 1, /* see plan_dial() */
+                .variants = variants * (unsigned)pkey_count + 1, /* see plan_dial() */
             };
         }
     }
@@ -209,9 +211,9 @@ unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t 
     /* Host memory that no NIC has registered takes the ring on every rail alike. */
     const struct attachment *attachment = local->attachments[transport->context.slot];
     bool here_matters =
-        local->place.kind != PYXFER_HOST_MEMORY || (attachment && attachment->is_direct);
+        local->place.kind != PYXFER_HOST_MEMORY || (attachment && attachment->adapters);
     bool there_matters = remote->place.kind != PYXFER_HOST_MEMORY || there.is_direct;
-    bool staged = (here_matters && !region_mrs(verbs, local, path->local_end)) ||
+    bool staged = (here_matters && !region_chunks(verbs, local, path->local_end)) ||
                   (there_matters && !there.rkeys);
     /* The 1 leaves a tie to staging that needs no network. */
     return (staged ? COST_STAGED : COST_RDMA) + 10 * (1 + here + there.distance);
@@ -235,7 +237,17 @@ pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, si
                          remote->name, remote->gid_count ? gid_kind_name(remote->gids) : "no GID");
     /* The last try is the best GIDs again, with packets that fit any Ethernet switch. */
     bool small = variant && variant + 1 == path->variants;
-    const struct gid_pair *pair = &pairs[small ? 0 : variant % count];
-    return rail_dial(verbs, path, pair->local, pair->remote, small ? IBV_MTU_1024 : IBV_MTU_4096,
-                     pipe, error);
+    struct pkey pkeys[MAX_PKEYS];
+    size_t pkey_count = adapter_pkeys(verbs, &verbs->adapters[path->local_end], pkeys);
+    size_t choice = small ? 0 : variant;
+    const struct gid_pair *pair = &pairs[choice / pkey_count % count];
+    struct endpoint here = {.adapter = (uint8_t)path->local_end,
+                            .gid = *pair->local,
+                            .pkey = pkeys[choice % pkey_count],
+                            .mtu = small ? IBV_MTU_1024 : IBV_MTU_4096,
+                            .ring_bytes = FULL_RING_BYTES};
+    struct endpoint there = {.adapter = (uint8_t)path->remote_end, .gid = *pair->remote};
+    text_copy(there.name, sizeof there.name, remote->name);
+    return connection_dial(verbs, &here, &there, plan->peer_features & FEATURE_RDMA_EXTENSIONS,
+                           pipe, error);
 }

@@ -1,5 +1,5 @@
-/* Registers memory with the NICs, each by the best route that works. */
-#include "transport/verbs/rail.h"
+/* Registers memory with the NICs, each by the best method that works. */
+#include "transport/verbs/verbs.h"
 
 #include "base/process.h"
 #include "base/text.h"
@@ -18,21 +18,32 @@
 
 #define PARALLEL_FROM (4 * MIB) /* less is pinned sooner than threads start */
 
+#define ALL_ADAPTERS SIZE_MAX
+
 /* The first four are the choices of the setting rdma_gpu_route. */
-enum route { ROUTE_AUTO, ROUTE_DMABUF, ROUTE_PEERMEM, ROUTE_STAGED, ROUTE_HOST, ROUTE_UNUSED };
+enum method {
+    METHOD_AUTO,
+    METHOD_DMABUF,
+    METHOD_PEERMEM,
+    METHOD_STAGED,
+    METHOD_HOST,
+    METHOD_UNUSED
+};
 
 struct registration {
     struct verbs *verbs;
     const struct memory *memory;
     struct attachment *attachment;
-    enum route wanted;
+    enum method wanted;
     int dmabuf;          /* -1 if there is none */
     struct error export; /* why not */
     size_t nics;         /* that may serve this memory */
+    size_t only;         /* the one adapter to register on, or ALL_ADAPTERS */
     struct job {
         struct registration *registration;
         size_t adapter;
-        enum route route;
+        enum distance distance;
+        enum method method;
         struct error error; /* why it is staged */
         pthread_t thread;
         bool threaded;
@@ -56,12 +67,18 @@ static void explain_host_refusal(struct job *job, int number)
                                : "");
 }
 
-static void release_mrs(const struct library *ibv, struct ibv_mr **mrs, size_t count)
+static struct chunk *chunks_on(struct attachment *attachment, size_t adapter)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (mrs[i])
-            ibv->dereg_mr(mrs[i]);
-        mrs[i] = NULL;
+    return attachment->chunks + adapter * (attachment->chunk_count + 1);
+}
+
+static void release_chunks(const struct verbs *verbs, struct attachment *attachment, size_t adapter)
+{
+    struct chunk *chunks = chunks_on(attachment, adapter);
+    for (size_t i = 0; i <= attachment->chunk_count; i++) {
+        if (chunks[i].mr)
+            verbs->ibv.dereg_mr(chunks[i].mr);
+        chunks[i].mr = NULL;
     }
 }
 
@@ -75,38 +92,42 @@ static int access_flags(const struct verbs *verbs, uint32_t access)
            (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
 }
 
-static struct ibv_mr **job_mrs(const struct registration *registration, const struct job *job)
+static struct ibv_mr *register_range(const struct job *job, char *start, size_t length, int access,
+                                     int dmabuf, uint64_t offset)
 {
-    struct attachment *attachment = registration->attachment;
-    return attachment->mrs + job->adapter * attachment->chunk_count;
+    const struct verbs *verbs = job->registration->verbs;
+    struct ibv_pd *pd = verbs->adapters[job->adapter].pd;
+    if (dmabuf >= 0)
+        return verbs->ibv.reg_dmabuf_mr(pd, offset, length, (uintptr_t)start, dmabuf, access);
+    if (access & IBV_ACCESS_RELAXED_ORDERING)
+        return verbs->ibv.reg_mr_iova2(pd, start, length, (uintptr_t)start, (unsigned)access);
+    return verbs->ibv.reg_mr(pd, start, length, access);
 }
 
 /* Registers every chunk or none, from a dma-buf unless that is -1. Returns 0 or an errno. */
 static int register_chunks(const struct job *job, int dmabuf)
 {
     const struct registration *registration = job->registration;
-    const struct library *ibv = &registration->verbs->ibv;
     const struct memory *memory = registration->memory;
-    struct ibv_pd *pd = registration->verbs->adapters[job->adapter].pd;
-    struct ibv_mr **mrs = job_mrs(registration, job);
+    struct attachment *attachment = registration->attachment;
+    struct chunk *chunks = chunks_on(attachment, job->adapter);
     int access = access_flags(registration->verbs, memory->access);
-    uint64_t chunk = UINT64_C(1) << registration->attachment->shift;
+    uint64_t size = UINT64_C(1) << attachment->shift;
     uint64_t into_page = (uintptr_t)memory->address % (uintptr_t)getpagesize();
-    for (size_t i = 0; i < registration->attachment->chunk_count; i++) {
-        char *start = memory->address + i * chunk;
-        size_t length = MIN(chunk, memory->length - i * chunk);
-        if (dmabuf >= 0)
-            mrs[i] = ibv->reg_dmabuf_mr(pd, into_page + i * chunk, length, (uintptr_t)start, dmabuf,
-                                        access);
-        else if (access & IBV_ACCESS_RELAXED_ORDERING)
-            mrs[i] = ibv->reg_mr_iova2(pd, start, length, (uintptr_t)start, (unsigned)access);
+    for (size_t i = 0; i < attachment->chunk_count + !!attachment->readable_word; i++) {
+        if (i < attachment->chunk_count)
+            chunks[i].mr = register_range(job, memory->address + i * size,
+                                          MIN(size, memory->length - i * size), access, dmabuf,
+                                          into_page + i * size);
         else
-            mrs[i] = ibv->reg_mr(pd, start, length, access);
-        if (!mrs[i]) {
+            chunks[i].mr =
+                register_range(job, attachment->readable_word, 1, IBV_ACCESS_REMOTE_READ, -1, 0);
+        if (!chunks[i].mr) {
             int failure = errno ? errno : EINVAL;
-            release_mrs(ibv, mrs, i);
+            release_chunks(registration->verbs, attachment, job->adapter);
             return failure;
         }
+        chunks[i].rkey = chunks[i].mr->rkey;
     }
     return 0;
 }
@@ -131,46 +152,29 @@ static void register_host(struct job *job)
     if (failure)
         explain_host_refusal(job, failure);
     else
-        job->route = ROUTE_HOST;
+        job->method = METHOD_HOST;
 }
 
-/* A NIC may accept a GPU's memory, and yet be unable to reach it. */
-static bool prove_gpu(const struct job *job)
-{
-    struct verbs *verbs = job->registration->verbs;
-    struct adapter *adapter = &verbs->adapters[job->adapter];
-    const struct memory *memory = job->registration->memory;
-    pthread_mutex_lock(&verbs->lock);
-    bool proven = !memcmp(&adapter->proven_gpu, &memory->place, sizeof memory->place);
-    pthread_mutex_unlock(&verbs->lock);
-    enum trial trial = proven ? TRIAL_PASSED
-                              : adapter_try(verbs, adapter, memory->address,
-                                            job_mrs(job->registration, job)[0]->lkey);
-    if (trial != TRIAL_PASSED)
-        return trial == TRIAL_UNCLEAR;
-    pthread_mutex_lock(&verbs->lock);
-    adapter->proven_gpu = memory->place;
-    pthread_mutex_unlock(&verbs->lock);
-    return true;
-}
-
-/* Each route that fails adds its reason and its remedy to the job's error. */
-static void try_gpu_route(struct job *job, enum route route)
+/* Each method that fails adds its reason and its remedy to the job's error. */
+static void try_gpu_method(struct job *job, enum method method)
 {
     const struct registration *registration = job->registration;
-    const struct verbs *verbs = registration->verbs;
-    if (job->route != ROUTE_STAGED || (registration->wanted && registration->wanted != route))
+    struct verbs *verbs = registration->verbs;
+    struct adapter *adapter = &verbs->adapters[job->adapter];
+    if (job->method != METHOD_STAGED || (registration->wanted && registration->wanted != method))
         return;
     struct error why;
-    bool by_dmabuf = route == ROUTE_DMABUF;
+    bool by_dmabuf = method == METHOD_DMABUF;
+    enum verdict verdict = trial_recall(verbs, adapter, &registration->memory->place, by_dmabuf);
     int failure = 0;
-    if (by_dmabuf && verbs->adapters[job->adapter].nic->dmabuf != DMABUF_YES) {
+    if (by_dmabuf && adapter->nic->dmabuf != DMABUF_YES) {
         error_set(&why, PYXFER_DEVICE_ERROR,
                   "the NIC takes no dma-buf (that needs Linux 5.12, rdma-core 34 and its driver's "
                   "support)");
     } else if (by_dmabuf && registration->dmabuf < 0) {
         why = registration->export;
-    } else if ((failure = register_chunks(job, by_dmabuf ? registration->dmabuf : -1))) {
+    } else if (verdict != VERDICT_FAILS &&
+               (failure = register_chunks(job, by_dmabuf ? registration->dmabuf : -1))) {
         errno = failure;
         if (by_dmabuf)
             error_set(&why, PYXFER_DEVICE_ERROR, "the NIC refuses the dma-buf (%m)");
@@ -180,13 +184,16 @@ static void try_gpu_route(struct job *job, enum route route)
         else
             error_set(&why, PYXFER_DEVICE_ERROR,
                       "no peer-memory module is loaded (%m): run `modprobe nvidia-peermem`");
-    } else if (!prove_gpu(job)) {
-        release_mrs(&verbs->ibv, job_mrs(registration, job), registration->attachment->chunk_count);
+    } else if ((verdict ? verdict
+                        : trial_run(verbs, adapter, registration->memory,
+                                    chunks_on(registration->attachment, job->adapter)->mr->lkey,
+                                    by_dmabuf)) == VERDICT_FAILS) {
+        release_chunks(verbs, registration->attachment, job->adapter);
         error_set(&why, PYXFER_DEVICE_ERROR,
                   "the NIC cannot reach the GPU by %s: check the IOMMU and PCIe ACS",
                   by_dmabuf ? "dma-buf" : "peer memory");
     } else {
-        job->route = route;
+        job->method = method;
         return;
     }
     job->error.status = PYXFER_DEVICE_ERROR;
@@ -196,13 +203,16 @@ static void try_gpu_route(struct job *job, enum route route)
 static void *run_job(void *argument)
 {
     struct job *job = argument;
-    if (job->registration->memory->place.kind == PYXFER_HOST_MEMORY) {
+    const struct adapter *adapter = &job->registration->verbs->adapters[job->adapter];
+    if (adapter->has_failed && job->registration->only == ALL_ADAPTERS) {
+        error_set(&job->error, PYXFER_DEVICE_ERROR, "%s has failed", adapter->nic->name);
+    } else if (job->registration->memory->place.kind == PYXFER_HOST_MEMORY) {
         register_host(job);
-    } else if (job->registration->wanted == ROUTE_STAGED) {
+    } else if (job->registration->wanted == METHOD_STAGED) {
         error_set(&job->error, PYXFER_OK, "the setting `rdma_gpu_route` asks for it");
     } else {
-        try_gpu_route(job, ROUTE_DMABUF);
-        try_gpu_route(job, ROUTE_PEERMEM);
+        try_gpu_method(job, METHOD_DMABUF);
+        try_gpu_method(job, METHOD_PEERMEM);
     }
     return NULL;
 }
@@ -213,73 +223,88 @@ static void run_jobs(struct registration *registration)
     const struct memory *memory = registration->memory;
     struct job *jobs = registration->jobs, *end = jobs + verbs->adapter_count;
     for (size_t i = 0; i < verbs->adapter_count; i++) {
-        bool serves =
-            adapter_distance(verbs, &verbs->adapters[i], &memory->place) != DISTANCE_NEVER;
-        jobs[i] = (struct job){registration, i, .route = serves ? ROUTE_STAGED : ROUTE_UNUSED};
+        enum distance distance = adapter_distance(verbs, &verbs->adapters[i], &memory->place);
+        bool serves = distance != DISTANCE_NEVER &&
+                      (registration->only == ALL_ADAPTERS || registration->only == i);
+        jobs[i] = (struct job){registration, i, distance,
+                               .method = serves ? METHOD_STAGED : METHOD_UNUSED};
         registration->nics += serves;
     }
     struct error ignored; /* a job that gets no thread runs on this one */
     for (struct job *job = jobs + 1; job < end && memory->length >= PARALLEL_FROM; job++)
-        job->threaded = job->route != ROUTE_UNUSED &&
+        job->threaded = job->method != METHOD_UNUSED &&
                         !thread_start(&job->thread, "pyxfer-register", run_job, job, &ignored);
     for (struct job *job = jobs; job < end; job++)
         if (job->threaded)
             pthread_join(job->thread, NULL);
-        else if (job->route != ROUTE_UNUSED)
+        else if (job->method != METHOD_UNUSED)
             run_job(job);
 }
 
-static void register_gpu(struct registration *registration)
+static void register_memory(struct registration *registration)
 {
     const struct memory *memory = registration->memory;
-    if (registration->wanted <= ROUTE_DMABUF &&
+    if (memory->place.kind != PYXFER_HOST_MEMORY && registration->wanted <= METHOD_DMABUF &&
         device_export_dmabuf(&memory->place, memory->address, memory->length, &registration->dmabuf,
                              &registration->export))
         registration->dmabuf = -1;
     run_jobs(registration);
     if (registration->dmabuf >= 0)
         close(registration->dmabuf);
-    registration->attachment->needs_flush = device_needs_flush(&memory->place);
 }
 
-/* The first job that ended with staging, or NULL. Host memory that hits the locked-memory limit is
- * staged on all NICs: what it held is then left for the rails' buffers. */
-static const struct job *settle(struct registration *registration)
+/* The nearest job that ended with staging, or NULL. Host memory that hits the locked-memory limit
+ * is staged on all NICs: what it held is then left for the rails' buffers. */
+static const struct job *conclude(struct registration *registration)
 {
     struct verbs *verbs = registration->verbs;
-    struct job *jobs = registration->jobs, *end = jobs + verbs->adapter_count, *staged = jobs;
-    while (staged < end && staged->route != ROUTE_STAGED)
-        staged++;
-    bool at_limit = staged < end && staged->error.status == PYXFER_LIMIT;
-    for (struct job *job = jobs; job < end; job++) {
-        if (at_limit && job->route == ROUTE_HOST) {
-            release_mrs(&verbs->ibv, job_mrs(registration, job),
-                        registration->attachment->chunk_count);
-            job->route = ROUTE_STAGED;
+    struct job *jobs = registration->jobs, *end = jobs + verbs->adapter_count, *staged = NULL;
+    bool at_limit = false;
+    for (struct job *job = jobs; job < end; job++)
+        if (job->method == METHOD_STAGED && !at_limit) {
+            at_limit = job->error.status == PYXFER_LIMIT;
+            staged = !staged || at_limit || job->distance < staged->distance ? job : staged;
         }
-        registration->attachment->is_direct |= *job_mrs(registration, job) != NULL;
+    for (struct job *job = jobs; job < end; job++) {
+        if (at_limit && job->method == METHOD_HOST) {
+            release_chunks(verbs, registration->attachment, job->adapter);
+            job->method = METHOD_STAGED;
+        }
+        if (job->method != METHOD_UNUSED && job->method != METHOD_STAGED)
+            registration->attachment->adapters |= UINT64_C(1) << job->adapter;
     }
-    return staged < end ? staged : NULL;
+    return staged;
+}
+
+/* A NIC that is only a fallback for this memory, behind one that has taken it. */
+static bool is_spare(const struct registration *registration, const struct job *job)
+{
+    for (size_t i = 0; i < registration->verbs->adapter_count; i++)
+        if (registration->attachment->adapters >> i & 1 &&
+            registration->jobs[i].distance < job->distance)
+            return true;
+    return false;
 }
 
 /* Such as "dmabuf on mlx5_0, mlx5_1; staged on mlx5_2: the reason". */
-static char *describe_routes(const struct registration *registration, const struct job *staged)
+static char *describe_methods(const struct registration *registration, const struct job *staged)
 {
     static const char *const names[] = {"", "dmabuf", "peermem", "staged", "direct"};
     const struct verbs *verbs = registration->verbs;
     char text[2048] = "";
-    static const enum route best_first[] = {ROUTE_HOST, ROUTE_DMABUF, ROUTE_PEERMEM, ROUTE_STAGED};
+    static const enum method best_first[] = {METHOD_HOST, METHOD_DMABUF, METHOD_PEERMEM,
+                                             METHOD_STAGED};
     for (size_t rank = 0; rank < LENGTH(best_first); rank++) {
-        enum route route = best_first[rank];
+        enum method method = best_first[rank];
         char nics[400] = "";
         size_t count = 0;
         for (size_t i = 0; i < verbs->adapter_count; i++)
-            if (registration->jobs[i].route == route) {
+            if (registration->jobs[i].method == method) {
                 text_append(nics, sizeof nics, ", ", verbs->adapters[i].nic->name);
                 count++;
             }
         if (count)
-            text_append(text, sizeof text, "; ", names[route]);
+            text_append(text, sizeof text, "; ", names[method]);
         if (count && count < verbs->adapter_count)
             text_append(text, sizeof text, " on ", nics);
     }
@@ -306,32 +331,59 @@ static pyxfer_status accept_staging(const struct registration *registration, con
             "the setting `rdma_gpu_route` names a route that fails on %s, where `auto` "
             "would find another: %s",
             verbs->adapters[job->adapter].nic->name, job->error.message);
-    if (!on_gpu && !registration->attachment->is_direct && text_position(transports, "rdma") >= 0 &&
+    if (!on_gpu && !registration->attachment->adapters && text_position(transports, "rdma") >= 0 &&
         text_position(transports, "tcp") < 0)
         return error_set(error, job->error.status, "%s", job->error.message);
     if (!atomic_exchange(&verbs->warned[on_gpu], true))
         log_write(verbs->transport.context.log, LOG_WARNING,
                   "RDMA copies %s memory through buffers, which is slower; its route is %s",
-                  on_gpu ? "GPU" : "host", registration->attachment->route);
+                  on_gpu ? "GPU" : "host", registration->attachment->description);
     return PYXFER_OK;
+}
+
+/* For free(); NULL if there is no memory. */
+static struct registration *registration_new(struct verbs *verbs, struct attachment *attachment,
+                                             size_t only)
+{
+    struct registration *registration =
+        malloc(sizeof *registration + verbs->adapter_count * sizeof(struct job));
+    if (registration)
+        *registration = (struct registration){
+            verbs,        attachment->memory,
+            attachment,   .dmabuf = -1,
+            .only = only, .wanted = verbs->transport.context.settings->rdma_gpu_route};
+    return registration;
 }
 
 static pyxfer_status register_everywhere(struct registration *registration, struct error *error)
 {
-    if (registration->memory->place.kind == PYXFER_HOST_MEMORY)
-        run_jobs(registration);
-    else
-        register_gpu(registration);
-    const struct job *staged = settle(registration);
-    registration->attachment->route = describe_routes(registration, staged);
-    if (!registration->attachment->route)
+    register_memory(registration);
+    const struct job *staged = conclude(registration);
+    registration->attachment->description = describe_methods(registration, staged);
+    if (!registration->attachment->description)
         return error_no_memory(error);
-    return staged && staged->error.status ? accept_staging(registration, staged, error) : PYXFER_OK;
+    if (!staged || !staged->error.status || is_spare(registration, staged))
+        return PYXFER_OK;
+    return accept_staging(registration, staged, error);
 }
 
-pyxfer_status region_attach(struct transport *transport, struct memory *memory, struct error *error)
+static void detach(struct verbs *verbs, struct memory *memory)
 {
-    struct verbs *verbs = verbs_of(transport);
+    struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
+    if (!attachment)
+        return;
+    pthread_mutex_lock(&verbs->lock);
+    list_remove(&attachment->node);
+    pthread_mutex_unlock(&verbs->lock);
+    for (size_t i = 0; i < verbs->adapter_count; i++)
+        release_chunks(verbs, attachment, i);
+    free(attachment->description);
+    free(attachment);
+    memory->attachments[verbs->transport.context.slot] = NULL;
+}
+
+static pyxfer_status attach(struct verbs *verbs, struct memory *memory, struct error *error)
+{
     size_t nics = verbs->adapter_count;
     unsigned shift = UNSPLIT;
     for (size_t i = 0; i < nics; i++) {
@@ -346,22 +398,38 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory, 
                          "it in parts",
                          MAX_KEYS);
     struct attachment *attachment =
-        calloc(1, sizeof *attachment + nics * chunks * sizeof *attachment->mrs);
-    struct registration *registration = malloc(sizeof *registration + nics * sizeof(struct job));
-    if (!attachment || !registration) {
-        free(attachment);
-        free(registration);
+        calloc(1, sizeof *attachment + nics * (chunks + 1) * sizeof *attachment->chunks);
+    if (!attachment)
         return error_no_memory(error);
-    }
+    list_init(&attachment->node);
+    attachment->memory = memory;
     attachment->shift = shift;
     attachment->chunk_count = chunks;
-    memory->attachments[transport->context.slot] = attachment;
-    *registration = (struct registration){verbs, memory, attachment, .dmabuf = -1,
-                                          .wanted = transport->context.settings->rdma_gpu_route};
-    pyxfer_status status = register_everywhere(registration, error);
+    attachment->needs_flush =
+        memory->place.kind != PYXFER_HOST_MEMORY && device_needs_flush(&memory->place);
+    if (memory->access & PYXFER_REMOTE_WRITE && !(memory->access & PYXFER_REMOTE_READ))
+        attachment->readable_word = &verbs->words->readable;
+    memory->attachments[verbs->transport.context.slot] = attachment;
+    struct registration *registration = registration_new(verbs, attachment, ALL_ADAPTERS);
+    pyxfer_status status =
+        registration ? register_everywhere(registration, error) : error_no_memory(error);
     free(registration);
-    if (status)
-        region_detach(transport, memory, error);
+    if (status) {
+        detach(verbs, memory);
+        return status;
+    }
+    pthread_mutex_lock(&verbs->lock);
+    list_append(&verbs->attachments, &attachment->node);
+    pthread_mutex_unlock(&verbs->lock);
+    return PYXFER_OK;
+}
+
+pyxfer_status region_attach(struct transport *transport, struct memory *memory, struct error *error)
+{
+    struct verbs *verbs = verbs_of(transport);
+    pthread_rwlock_rdlock(&verbs->registering);
+    pyxfer_status status = attach(verbs, memory, error);
+    pthread_rwlock_unlock(&verbs->registering);
     return status;
 }
 
@@ -369,18 +437,34 @@ pyxfer_status region_detach(struct transport *transport, struct memory *memory, 
 {
     (void)error;
     struct verbs *verbs = verbs_of(transport);
-    struct attachment *attachment = memory->attachments[transport->context.slot];
-    if (attachment) {
-        release_mrs(&verbs->ibv, attachment->mrs, verbs->adapter_count * attachment->chunk_count);
-        free(attachment->route);
-        free(attachment);
-    }
-    memory->attachments[transport->context.slot] = NULL;
+    pthread_rwlock_rdlock(&verbs->registering);
+    detach(verbs, memory);
+    pthread_rwlock_unlock(&verbs->registering);
     return PYXFER_OK;
+}
+
+void regions_release(struct verbs *verbs, size_t adapter)
+{
+    LIST_EACH (attachment, &verbs->attachments, struct attachment, node)
+        release_chunks(verbs, attachment, adapter);
+}
+
+void regions_register_again(struct verbs *verbs, size_t adapter)
+{
+    LIST_EACH (attachment, &verbs->attachments, struct attachment, node) {
+        struct registration *registration = registration_new(verbs, attachment, adapter);
+        if (registration) {
+            register_memory(registration);
+            conclude(registration);
+        }
+        free(registration);
+        if (!chunks_on(attachment, adapter)->mr)
+            attachment->adapters &= ~(UINT64_C(1) << adapter);
+    }
 }
 
 const char *region_explain(struct transport *transport, const struct memory *memory)
 {
     const struct attachment *attachment = memory->attachments[transport->context.slot];
-    return attachment ? attachment->route : NULL;
+    return attachment ? attachment->description : NULL;
 }

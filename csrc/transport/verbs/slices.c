@@ -1,55 +1,86 @@
 /* Turns slices into one-sided reads and writes. */
-#include "transport/verbs/rail.h"
+#include "transport/verbs/connection.h"
 
 #include <endian.h>
 #include <string.h>
 
-#define CHAIN 64      /* requests for one doorbell */
-#define FEW_PIECES 16 /* these are quicker one by one, however small */
+#define DOORBELL_BATCH 64 /* requests for one doorbell */
+#define FEW_PIECES 16     /* these are quicker one by one, however small */
 
 /* What the spans of one group need: the keys of the region at each end. */
 struct keys {
     const struct iovec *end;
     uint64_t local_address, remote_address;
     const struct attachment *local;
-    struct ibv_mr *const *mrs;
+    const struct chunk *chunks;
     struct remote_keys remote;
 };
 
-static struct keys keys_of(const struct rail *rail, const struct pieces *pieces, size_t group)
+static struct keys keys_of(const struct connection *connection, const struct pieces *pieces,
+                           size_t group)
 {
-    unsigned slot = rail->verbs->transport.context.slot;
+    unsigned slot = connection->verbs->transport.context.slot;
     const struct memory *local = pieces->local.groups[group].memory;
     const struct remote_memory *remote = pieces->remotes[group];
-    return (struct keys){
+    struct keys keys = {
         .end = pieces->local.groups[group].end,
         .local_address = (uintptr_t)local->address,
         .remote_address = remote->address,
         .local = local->attachments[slot],
-        .mrs = region_mrs(rail->verbs, local, rail->local.adapter),
-        .remote = keys_read(remote->keys[slot], remote->length, rail->remote.adapter),
+        .chunks = region_chunks(connection->verbs, local, connection->local.adapter),
+        .remote = keys_read(remote->keys[slot], remote->length, connection->remote.adapter),
     };
+    fresh_keys_apply(&connection->fresh_keys, remote, &keys.remote);
+    return keys;
+}
+
+static uint32_t rkey_at(const struct remote_keys *keys, uint64_t offset)
+{
+    uint32_t rkey = 0;
+    memcpy(&rkey, keys->rkeys + sizeof rkey * (offset >> keys->shift), sizeof rkey);
+    return le32toh(rkey);
+}
+
+/* A NIC may acknowledge a write that is still on its way over PCIe. A read cannot pass it, so a
+ * slice of writes ends with one, from the same memory. Where a peer gives nothing to read, a read
+ * of no bytes needs no key, and at least follows the writes through its NIC. */
+static void build_read_back(const struct connection *connection, const struct pieces *pieces,
+                            struct ibv_send_wr *request, struct ibv_sge *entry)
+{
+    struct keys keys = keys_of(connection, pieces, pieces->group_count - 1);
+    uint64_t offset = pieces->remote_offsets[pieces->local.count - 1];
+    struct remote_address from = keys.remote.readable_word;
+    if (pieces->remotes[pieces->group_count - 1]->access & PYXFER_REMOTE_READ)
+        from = (struct remote_address){keys.remote_address + offset, rkey_at(&keys.remote, offset)};
+    *entry = (struct ibv_sge){(uintptr_t)&connection->verbs->words->sink, 1,
+                              connection->adapter->sink->lkey};
+    request->sg_list = entry;
+    request->num_sge = from.address != 0;
+    request->opcode = IBV_WR_RDMA_READ;
+    request->send_flags = 0;
+    request->wr.rdma.remote_addr = from.address;
+    request->wr.rdma.rkey = from.rkey;
 }
 
 /* Whether the NIC is to move these pieces itself. */
-static bool begin_slice(struct rail *rail, struct pieces *pieces)
+static bool begin_slice(struct connection *connection, struct pieces *pieces)
 {
-    size_t threshold = (size_t)rail->verbs->transport.context.settings->rdma_pack_below;
+    size_t threshold = (size_t)connection->verbs->transport.context.settings->rdma_pack_below;
     if (!pieces->local.count ||
         (pieces->local.count > FEW_PIECES && pieces->local.bytes < pieces->local.count * threshold))
         return false;
     bool needs_flush = false;
     for (size_t group = 0; group < pieces->group_count; group++) {
-        struct keys keys = keys_of(rail, pieces, group);
-        if (!keys.mrs || !keys.remote.rkeys)
+        struct keys keys = keys_of(connection, pieces, group);
+        if (!keys.chunks || !keys.remote.rkeys)
             return false;
         needs_flush |= pieces->writes ? keys.remote.needs_flush : keys.local->needs_flush;
     }
     pieces->needs_flush = needs_flush && pieces->writes;
     if (needs_flush && !pieces->writes)
-        rail->unflushed = rail->slices_posted + 1 - rail->slices_reaped;
-    memset(&rail->cursor, 0, sizeof rail->cursor);
-    rail->cursor.started = true;
+        connection->unflushed = connection->slices_posted + 1 - connection->slices_reaped;
+    memset(&connection->cursor, 0, sizeof connection->cursor);
+    connection->cursor.started = true;
     return true;
 }
 
@@ -60,15 +91,17 @@ static uint64_t to_chunk_end(uint64_t offset, unsigned shift)
 
 /* Turns pieces into at most `most` requests, from the cursor on, and returns how many. Pieces that
  * are neighbours at the far end share a request. */
-static uint32_t build_chain(struct rail *rail, const struct pieces *pieces,
-                            struct ibv_send_wr *requests, struct ibv_sge *entry, uint32_t most)
+static uint32_t build_requests(struct connection *connection, const struct pieces *pieces,
+                               struct ibv_send_wr *requests, struct ibv_sge *entry, uint32_t most)
 {
     const int opcode = pieces->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-    const int max_entries = (int)(pieces->writes ? rail->max_gather : rail->max_scatter);
-    const uint64_t max_inline = pieces->writes && !pieces->local.on_device ? rail->max_inline : 0;
-    const uint64_t max_bytes = rail_max_message(rail);
-    size_t index = rail->cursor.span, done = rail->cursor.done;
-    struct keys keys = keys_of(rail, pieces, rail->cursor.group);
+    const int max_entries =
+        (int)(pieces->writes ? connection->max_gather : connection->max_scatter);
+    const uint64_t max_inline =
+        pieces->writes && !pieces->local.on_device ? connection->max_inline : 0;
+    const uint64_t max_bytes = connection_max_message(connection);
+    size_t index = connection->cursor.span, done = connection->cursor.done;
+    struct keys keys = keys_of(connection, pieces, connection->cursor.group);
     struct ibv_send_wr *request = NULL;
     uint32_t count = 0;
     uint64_t bytes = 0; /* of the request */
@@ -76,15 +109,13 @@ static uint32_t build_chain(struct rail *rail, const struct pieces *pieces,
     while (index < pieces->local.count) {
         const struct iovec *span = &pieces->local.next[index];
         while (span >= keys.end)
-            keys = keys_of(rail, pieces, ++rail->cursor.group);
+            keys = keys_of(connection, pieces, ++connection->cursor.group);
         uint64_t local = (uintptr_t)span->iov_base + done, here = local - keys.local_address;
         uint64_t there = pieces->remote_offsets[index] + done, remote = keys.remote_address + there;
         uint64_t length = MIN(span->iov_len - done, max_bytes);
         length = MIN(length, to_chunk_end(here, keys.local->shift));
         length = MIN(length, to_chunk_end(there, keys.remote.shift));
-        uint32_t rkey = 0;
-        memcpy(&rkey, keys.remote.rkeys + sizeof rkey * (there >> keys.remote.shift), sizeof rkey);
-        rkey = le32toh(rkey);
+        uint32_t rkey = rkey_at(&keys.remote, there);
 
         if (!request || request->wr.rdma.remote_addr + bytes != remote ||
             request->wr.rdma.rkey != rkey || request->num_sge == max_entries ||
@@ -102,8 +133,8 @@ static uint32_t build_chain(struct rail *rail, const struct pieces *pieces,
             request->wr.rdma.rkey = rkey;
             bytes = 0;
         }
-        *entry++ =
-            (struct ibv_sge){local, (uint32_t)length, keys.mrs[here >> keys.local->shift]->lkey};
+        *entry++ = (struct ibv_sge){local, (uint32_t)length,
+                                    keys.chunks[here >> keys.local->shift].mr->lkey};
         request->num_sge++;
         bytes += length;
         request->send_flags = bytes <= max_inline ? IBV_SEND_INLINE : 0;
@@ -113,32 +144,36 @@ static uint32_t build_chain(struct rail *rail, const struct pieces *pieces,
             done = 0;
         }
     }
-    rail->cursor.span = index;
-    rail->cursor.done = done;
+    connection->cursor.span = index;
+    connection->cursor.done = done;
     return count;
 }
 
 enum posting slices_post(struct pipe *pipe, struct pieces *pieces)
 {
-    struct rail *rail = rail_of(pipe);
-    if (!rail->cursor.started && !begin_slice(rail, pieces))
+    struct connection *connection = connection_of(pipe);
+    if (!connection->cursor.started && !begin_slice(connection, pieces))
         return POST_DECLINED;
-    struct ibv_send_wr requests[CHAIN];
-    struct ibv_sge entries[CHAIN * MAX_GATHER];
-    while (rail->cursor.started) {
-        if (rail_free_requests(rail) < STREAM_RESERVE + CHAIN && rail_poll(rail))
+    struct ibv_send_wr requests[DOORBELL_BATCH + 1];
+    struct ibv_sge entries[DOORBELL_BATCH * MAX_GATHER], read_back;
+    while (connection->cursor.started) {
+        if (connection_free_requests(connection) < STREAM_RESERVE + DOORBELL_BATCH &&
+            connection_poll(connection))
             return POST_FAILED;
-        if (rail_free_requests(rail) <= STREAM_RESERVE) {
-            rail->stalled = true;
+        if (connection_free_requests(connection) <= STREAM_RESERVE) {
+            connection->stalled = true;
             return POST_PARTLY;
         }
-        uint32_t count = build_chain(rail, pieces, requests, entries,
-                                     MIN(rail_free_requests(rail) - STREAM_RESERVE, CHAIN));
+        uint32_t count = build_requests(
+            connection, pieces, requests, entries,
+            MIN(connection_free_requests(connection) - STREAM_RESERVE, DOORBELL_BATCH));
         if (!count)
             __builtin_unreachable(); /* there is room, and a piece */
-        rail->cursor.started = rail->cursor.span < pieces->local.count;
-        rail->slices_posted += !rail->cursor.started;
-        if (rail_post_chain(rail, &requests[count - 1], count, true))
+        connection->cursor.started = connection->cursor.span < pieces->local.count;
+        if (!connection->cursor.started && pieces->writes) /* which may take one of the reserve */
+            build_read_back(connection, pieces, &requests[count++], &read_back);
+        connection->slices_posted += !connection->cursor.started;
+        if (connection_post(connection, &requests[count - 1], count, true))
             return POST_FAILED;
     }
     return POST_DONE;
@@ -146,15 +181,15 @@ enum posting slices_post(struct pipe *pipe, struct pieces *pieces)
 
 int slices_reap(struct pipe *pipe)
 {
-    struct rail *rail = rail_of(pipe);
-    if (rail->slices_done != rail->slices_posted && rail_poll(rail))
+    struct connection *connection = connection_of(pipe);
+    if (connection->slices_done != connection->slices_posted && connection_poll(connection))
         return -1;
-    uint32_t count = rail->slices_done - rail->slices_reaped;
-    if (count && rail->unflushed) {
-        if (device_flush_remote_writes(rail->verbs->transport.context.devices, &pipe->error))
+    uint32_t count = connection->slices_done - connection->slices_reaped;
+    if (count && connection->unflushed) {
+        if (device_flush_remote_writes(connection->verbs->transport.context.devices, &pipe->error))
             return -1;
-        rail->unflushed -= MIN(count, rail->unflushed);
+        connection->unflushed -= MIN(count, connection->unflushed);
     }
-    rail->slices_reaped = rail->slices_done;
+    connection->slices_reaped = connection->slices_done;
     return (int)count;
 }

@@ -1,10 +1,15 @@
 /* The RDMA transport: its start, its end and its reports. */
-#include "transport/verbs/rail.h"
+#include "transport/verbs/connection.h"
 
 #include "base/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define MAX_NAMED 4 /* of the NICs that share a reason, so that the reason still fits */
 
 static struct verbs *verbs_new(void)
 {
@@ -12,33 +17,49 @@ static struct verbs *verbs_new(void)
     if (!verbs)
         return NULL;
     pthread_mutex_init(&verbs->lock, NULL);
-    pthread_mutex_init(&verbs->rails_lock, NULL);
-    list_init(&verbs->rails);
-    atomic_init(&verbs->references, 1);
+    pthread_rwlock_init(&verbs->registering, NULL);
+    list_init(&verbs->attachments);
+    setup_init(verbs);
+    verbs->events_fd = -1;
+    verbs->setup.references = 1;
     return verbs;
 }
 
 void verbs_release(struct verbs *verbs)
 {
-    if (atomic_fetch_sub(&verbs->references, 1) > 1)
+    pthread_mutex_lock(&verbs->setup.lock);
+    verbs_unlock_and_release(verbs);
+}
+
+void verbs_unlock_and_release(struct verbs *verbs)
+{
+    bool is_last = !--verbs->setup.references;
+    pthread_mutex_unlock(&verbs->setup.lock);
+    if (!is_last)
         return;
     adapters_close(verbs);
+    free(verbs->words);
     topology_free(&verbs->topology);
     pthread_mutex_destroy(&verbs->lock);
-    pthread_mutex_destroy(&verbs->rails_lock);
+    if (verbs->events_fd >= 0)
+        close(verbs->events_fd);
     free(verbs);
 }
 
 static pyxfer_status explain_no_nic(const struct topology *topology, struct error *error)
 {
     char reasons[sizeof error->message] = "";
-    for (size_t i = 0; i < topology->nic_count; i++) {
-        const struct nic *nic = &topology->nics[i];
-        bool as_next = i + 1 < topology->nic_count && !strcmp(nic->reason, nic[1].reason);
-        bool as_previous = i && !strcmp(nic->reason, nic[-1].reason);
-        text_append(reasons, sizeof reasons, as_previous ? ", " : "; ", nic->name);
-        if (!as_next)
-            text_append(reasons, sizeof reasons, ": ", nic->reason);
+    const struct nic *nics = topology->nics;
+    for (size_t first = 0, end = 0; first < topology->nic_count; first = end) {
+        while (end < topology->nic_count && !strcmp(nics[end].reason, nics[first].reason))
+            end++;
+        for (size_t i = first; i < MIN(end, first + MAX_NAMED); i++)
+            text_append(reasons, sizeof reasons, i > first ? ", " : "; ", nics[i].name);
+        char more[32];
+        snprintf(more, sizeof more, "%zu more", end - first - MAX_NAMED);
+        if (end > first + MAX_NAMED)
+            text_append(reasons, sizeof reasons, " and ", more);
+        text_append(reasons, sizeof reasons, ": ", nics[first].reason);
     }
     if (!topology->nic_count)
         return error_set(error, PYXFER_NO_PATH, "this host has no RDMA device");
@@ -47,6 +68,10 @@ static pyxfer_status explain_no_nic(const struct topology *topology, struct erro
 
 static void warn_of_problems(const struct nic *nic, struct log *log)
 {
+    if (nic->lacks_pinned_gid)
+        log_write(log, LOG_WARNING, "%s is not used, as %s", nic->name, nic->reason);
+    if (!nic->used)
+        return;
     if (!nic->port.active)
         log_write(log, LOG_WARNING, "the port of %s is %s; it will be used once it is active",
                   nic->name, nic->port.state);
@@ -69,6 +94,7 @@ static pyxfer_status start(struct verbs *verbs, struct error *error)
         topology_choose(topology, error))
         return error->status;
     adapters_open(verbs);
+    topology_compare_rates(topology);
     for (size_t i = 0; i < topology->nic_count; i++)
         if (topology->nics[i].named && !topology->nics[i].used)
             return error_set(error, PYXFER_DEVICE_ERROR, "the setting `devices` names %s, but %s",
@@ -76,14 +102,21 @@ static pyxfer_status start(struct verbs *verbs, struct error *error)
     if (!verbs->adapter_count)
         return explain_no_nic(topology, error);
 
+    size_t page = (size_t)getpagesize();
+    if (!(verbs->words = aligned_alloc(page, page)))
+        return error_no_memory(error);
+    *verbs->words = (struct words){0};
     /* Only old kernels need this. It fails once anything in the process has registered memory. */
     if (!verbs->ibv.is_fork_initialized || verbs->ibv.is_fork_initialized() == IBV_FORK_DISABLED)
         verbs->ibv.fork_init();
-    for (size_t i = 0; i < verbs->adapter_count; i++) {
-        warn_of_problems(verbs->adapters[i].nic, verbs->transport.context.log);
-        verbs->transport.listeners[i] = verbs->adapters[i].context->async_fd;
-    }
-    verbs->transport.listener_count = verbs->adapter_count;
+    for (size_t i = 0; i < topology->nic_count; i++)
+        warn_of_problems(&topology->nics[i], verbs->transport.context.log);
+    bool is_watched = (verbs->events_fd = epoll_create1(EPOLL_CLOEXEC)) >= 0;
+    for (size_t i = 0; is_watched && i < verbs->adapter_count; i++)
+        is_watched = events_watch(verbs, &verbs->adapters[i]);
+    if (!is_watched)
+        return error_from_errno(error, "cannot watch the RDMA devices");
+    verbs->transport.listeners[verbs->transport.listener_count++] = verbs->events_fd;
     return PYXFER_OK;
 }
 
@@ -104,6 +137,8 @@ static pyxfer_status verbs_open(const struct transport_context *context,
 
 static void verbs_close(struct transport *transport)
 {
+    events_finish(verbs_of(transport));
+    setup_finish(verbs_of(transport));
     verbs_release(verbs_of(transport));
 }
 
@@ -111,7 +146,9 @@ static void verbs_report(struct transport *transport, struct json *json)
 {
     struct verbs *verbs = verbs_of(transport);
     memlock_report(json);
-    json_int(json, "queue_pairs", atomic_load(&verbs->references) - 1);
+    pthread_mutex_lock(&verbs->setup.lock);
+    json_uint(json, "queue_pairs", verbs->setup.count);
+    pthread_mutex_unlock(&verbs->setup.lock);
     pthread_mutex_lock(&verbs->lock);
     topology_report(&verbs->topology, json);
     pthread_mutex_unlock(&verbs->lock);
@@ -127,6 +164,7 @@ static void verbs_survey(const struct settings *settings, struct json *json)
         bool misconfigured = topology_choose(&verbs->topology, &error);
         if (!strcmp(settings->sysfs, "/sys")) /* any other tree may be another host's */
             adapters_open(verbs);
+        topology_compare_rates(&verbs->topology);
         json_begin_object(json, "rdma");
         json_text(json, "error", misconfigured ? error.message : NULL);
         memlock_report(json);
@@ -149,8 +187,8 @@ const struct transport_ops verbs_transport = {
     .forget = plan_forget,
     .cost = plan_cost,
     .dial = plan_dial,
-    .attend = adapter_attend,
-    .answer = rail_answer,
+    .attend = events_attend,
+    .answer = connection_answer,
     .attach = region_attach,
     .detach = region_detach,
     .publish = keys_publish,

@@ -9,19 +9,51 @@
 #include <stdatomic.h>
 
 _Static_assert(MAX_USED_NICS <= MAX_ENDS, "each NIC is an end");
-_Static_assert(MAX_USED_NICS <= MAX_LISTENERS, "each NIC has events");
 
 #define MAX_CANDIDATES 8 /* GIDs of one NIC that are offered and tried */
 
+enum verdict { VERDICT_NONE, VERDICT_REACHES, VERDICT_FAILS, VERDICT_UNCLEAR };
+
+struct gpu_trial {
+    bool is_used;
+    uint8_t uuid[16];
+    enum verdict verdicts[2]; /* by peer memory, and by dma-buf */
+};
+
 /* An open NIC. Peers know it by its position in `adapters`. */
 struct adapter {
+    struct verbs *verbs;
     struct nic *nic;
+    /* These change only while it has failed and has no connection, under `registering`. */
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
-    struct place proven_gpu; /* the last that it was seen to reach */
-    struct list node;        /* fork.c's */
-    char *file;              /* the device's, under /dev; NULL if unknown */
+    _Atomic(struct ibv_mr *) sink; /* of the engine's `words`; made for the first connection */
+    uint32_t reopened_at;          /* the engine's `reopenings` when it was last opened */
+
+    atomic_bool has_failed;  /* changed under the lock of `setup` */
+    size_t connection_count; /* under that lock */
+    bool has_reopener;
+    pthread_t reopener;
+    struct gpu_trial trials[32];
+    struct list node; /* fork.c's */
+    char *file;       /* the device's, under /dev; NULL if unknown */
+};
+
+enum queue_kind { QUEUE_MAKING, QUEUE_CONNECTING, QUEUE_ENDING, QUEUE_KINDS };
+
+struct setup {
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* a thread or a connection has ended, or the engine is closing */
+    struct list connections;
+    size_t count, large_count; /* those too that are being destroyed */
+    struct step_queue {
+        struct verbs *verbs;
+        struct list waiting;
+        unsigned threads;
+    } queues[QUEUE_KINDS];
+    bool is_closing;
+    unsigned references; /* to `verbs`: the core's, and one for each of these threads */
 };
 
 struct verbs {
@@ -30,12 +62,19 @@ struct verbs {
     struct topology topology;
     struct adapter adapters[MAX_USED_NICS];
     size_t adapter_count;
-    pthread_mutex_t lock; /* the NICs' ports and `proven_gpu`; never held over a system call */
+    /* In a page of their own, as on old kernels a forked child lacks registered pages. */
+    struct words {
+        char readable, sink; /* the ends of the reads that flush writes */
+    } * words;
+    int events_fd; /* an epoll set, as a NIC that is opened again has another descriptor */
+    /* The NICs' ports and trials, and `attachments`; never held over a system call. */
+    pthread_mutex_t lock;
+    struct list attachments;
+    pthread_rwlock_t registering; /* shared by callers, and held alone to open a NIC again */
+    _Atomic uint32_t reopenings;
 
-    pthread_mutex_t rails_lock; /* the list, and each rail's stage */
-    struct list rails;
-    atomic_long references; /* the core's, and one for each rail */
-    atomic_bool warned[2];  /* of staging, for each kind of memory */
+    struct setup setup;
+    atomic_bool warned[2]; /* of staging, for each kind of memory */
 };
 
 static inline struct verbs *verbs_of(struct transport *transport)
@@ -43,21 +82,46 @@ static inline struct verbs *verbs_of(struct transport *transport)
     return CONTAINER_OF(transport, struct verbs, transport);
 }
 
-/* verbs.c. A rail that is still connecting may outlive the engine, and so keeps the NICs open. */
+/* verbs.c. A queue pair that is still connecting may outlive the engine, and so keeps the NICs
+ * open. */
 void verbs_release(struct verbs *verbs);
+/* The same, for a caller that holds the lock of `setup`. */
+void verbs_unlock_and_release(struct verbs *verbs);
 
 /* adapter.c */
 
 /* Opens the NICs that are used. One that does not open becomes unused, with the reason. */
 void adapters_open(struct verbs *verbs);
 void adapters_close(struct verbs *verbs);
-pyxfer_status adapter_attend(struct transport *transport, int fd, struct pipe **pipe,
-                             struct error *error);
+/* Returns 0 or an errno. */
+int adapter_make_sink(struct adapter *adapter);
+/* Closes it, and tries to open it. */
+bool adapter_reopen(struct verbs *verbs, struct adapter *adapter);
 /* Copies the GIDs that may be tried now, best first, and returns how many. */
 size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
                     struct gid gids[MAX_CANDIDATES]);
+size_t adapter_pkeys(struct verbs *verbs, const struct adapter *adapter,
+                     struct pkey pkeys[MAX_PKEYS]);
 enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
                                const struct place *place);
+
+/* events.c */
+
+bool events_watch(struct verbs *verbs, struct adapter *adapter);
+pyxfer_status events_attend(struct transport *transport, int fd, struct pipe **pipe,
+                            struct error *error);
+/* Gives up on the NICs that have failed. */
+void events_finish(struct verbs *verbs);
+
+/* trial.c. A NIC is tried once for each GPU and method. */
+
+enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct place *gpu,
+                          bool by_dmabuf);
+/* Has the NIC fetch the memory's first byte by its local `key`, and waits for that. */
+enum verdict trial_run(struct verbs *verbs, struct adapter *adapter, const struct memory *memory,
+                       uint32_t key, bool by_dmabuf);
+/* Under the lock: the port has changed, so those may now be decided. */
+void trials_forget_unclear(struct adapter *adapter);
 
 /* fork.c. Between these two calls, a forked child does not inherit the open device. */
 
@@ -94,24 +158,34 @@ static inline size_t count_chunks(uint64_t length, unsigned shift)
     return length ? ((length - 1) >> shift) + 1 : 1;
 }
 
+struct chunk {
+    struct ibv_mr *mr;     /* for those who have a connection on its adapter, or `registering` */
+    _Atomic uint32_t rkey; /* for anyone */
+};
+
 /* A region is registered in chunks of 2 to the power `shift` bytes. */
 struct attachment {
+    struct list node;
+    const struct memory *memory;
     unsigned shift;
     size_t chunk_count;
     bool needs_flush;
-    bool is_direct; /* on some NIC */
-    char *route;
-    struct ibv_mr *mrs[]; /* for each adapter, its chunks: all, or if it was refused, none */
+    _Atomic uint64_t adapters; /* a bit for each that has all its chunks; the others have none */
+    /* If peers may write the region but not read it: what they read instead to flush their writes.
+     */
+    char *readable_word;
+    char *description;
+    struct chunk chunks[]; /* for each adapter, its chunks and then the readable word */
 };
 
 /* The chunks of local memory on one adapter; NULL if that has none. */
-static inline struct ibv_mr *const *region_mrs(const struct verbs *verbs,
-                                               const struct memory *memory, size_t adapter)
+static inline const struct chunk *region_chunks(const struct verbs *verbs,
+                                                const struct memory *memory, size_t adapter)
 {
     const struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
-    struct ibv_mr *const *mrs =
-        attachment ? attachment->mrs + adapter * attachment->chunk_count : NULL;
-    return mrs && *mrs ? mrs : NULL;
+    return attachment && attachment->adapters >> adapter & 1
+               ? attachment->chunks + adapter * (attachment->chunk_count + 1)
+               : NULL;
 }
 
 pyxfer_status region_attach(struct transport *transport, struct memory *memory,
@@ -119,8 +193,16 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory,
 pyxfer_status region_detach(struct transport *transport, struct memory *memory,
                             struct error *error);
 const char *region_explain(struct transport *transport, const struct memory *memory);
+/* Both are for every region on one adapter, with `registering` held alone. */
+void regions_release(struct verbs *verbs, size_t adapter);
+void regions_register_again(struct verbs *verbs, size_t adapter);
 
 /* keys.c */
+
+struct remote_address {
+    uint64_t address; /* 0 for none */
+    uint32_t rkey;
+};
 
 /* What a peer's region is to one of that peer's NICs. */
 struct remote_keys {
@@ -129,8 +211,23 @@ struct remote_keys {
     bool needs_flush;
     bool is_direct;       /* on some NIC */
     const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
+    struct remote_address readable_word;
+    uint32_t reopenings; /* of the peer's NICs, when it told us of the region */
 };
 
 void keys_publish(struct transport *transport, const struct memory *memory, struct writer *keys);
 /* Keys that are absent or malformed read as a region that no NIC has registered. */
 struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter);
+
+/* A region is announced once, but a NIC that is opened again gives it other keys. Those come with
+ * each connection to that NIC. */
+struct fresh_keys {
+    uint32_t reopened_at; /* they are for the regions that were announced before that */
+    struct writer table, regions;
+};
+
+void fresh_keys_write(struct verbs *verbs, size_t adapter, struct writer *blob);
+pyxfer_status fresh_keys_read(struct reader *in, struct fresh_keys *fresh, struct error *error);
+void fresh_keys_apply(const struct fresh_keys *fresh, const struct remote_memory *remote,
+                      struct remote_keys *keys);
+void fresh_keys_free(struct fresh_keys *fresh);
