@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from pyxfer import _native
-from pyxfer._engine import Engine, Notification
+from pyxfer._engine import Engine
 from pyxfer._errors import (
     BusyError,
     CancelledError,
@@ -30,6 +30,7 @@ from pyxfer._errors import (
     TimedOutError,
     UnauthenticatedError,
 )
+from pyxfer._notifications import Notification
 from pyxfer._peer import Field, Peer
 from pyxfer._region import Region, RemoteRegion
 from pyxfer._transfer import Arrival, Transfer, wait_any

@@ -1,4 +1,4 @@
-"""Offsets, lengths and indexes as C arrays."""
+"""Offsets, lengths and indexes as C arrays: the one conversion for every API."""
 
 from array import array
 from mmap import mmap
@@ -43,6 +43,13 @@ def uint64_array(values: Any, what: str) -> Any:
     if values.itemsize != 8 or not (values.dtype.isnative and values.flags.aligned):
         values = values.astype(numpy.uint64)
     return _from_buffer(_UINT64_ARRAY, numpy.ascontiguousarray(values))
+
+
+def as_numpy(values: Any) -> Any:
+    """View the result of `uint64_array` as a NumPy array."""
+    import numpy
+
+    return numpy.frombuffer(ffi.buffer(values), numpy.uint64)
 
 
 def _is_raw_bytes(values: Any) -> bool:

@@ -1,21 +1,32 @@
 """An open engine, and all that must last until it has closed."""
 
-import contextlib
+from __future__ import annotations
+
 import logging
 import os
 import select
-import threading
-from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pyxfer import _native
-from pyxfer._native import PENDING, check, ffi, lib, text
+from pyxfer._native import check, encode, lib, text
+from pyxfer._notifications import Inbox
+from pyxfer._running import Running
+from pyxfer._threads import Daemon
+
+if TYPE_CHECKING:
+    from pyxfer._events import Events
 
 logger = logging.getLogger("pyxfer")
 
 # Owners of GPU memory that a peer may still map. Freeing it is undefined, so it is never freed.
 _still_mapped: list[Any] = []
+
+
+class HasCore(Protocol):
+    """An `Engine`, as the modules below it see it. Regions, peers and transfers keep it alive."""
+
+    _core: Core
 
 
 def _log_settings() -> dict[str, object]:
@@ -33,86 +44,87 @@ class Core:
     """Refers to no `Engine`, so that dropping the last user of an engine closes it at once."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
+        """Call `start` next, and `close` if that fails. Until then, dropping this frees all."""
         given = {name: value for name, value in settings.items() if value is not None}
-        out = ffi.new("pyxfer_engine **")
-        check(lib.pyxfer_engine_open(_native.setting_pairs(_log_settings() | given), out))
-        self.handle: Any = ffi.gc(out[0], lib.pyxfer_engine_free)
+        self.name = self.address = ""
         self.closed = False
         self.owners: dict[int, Any] = {}  # of each registered region's memory, by key
         self.gpu_regions: set[int] = set()
-        self.on_close = contextlib.ExitStack()  # runs first, in the process that opened the engine
+        self.running = Running()
+        # These run first, in the process that opened the engine. Each must bear being repeated.
+        self.on_close: list[Callable[[], None]] = []
         self._pid = os.getpid()
-        self._orphans: deque[tuple[Any, Any]] = deque()
-        self._log_thread = threading.Thread(
-            target=self._forward_log,
-            args=[self.event_fd(lib.PYXFER_LOG_RECORDS)],
-            name="pyxfer-log",
-            daemon=True,
-        )
-        self._drain_log()
-        self._log_thread.start()
+        self._events: list[Events] = []  # racing threads all use the first
+        self._log_thread = Daemon("pyxfer-log")
+        pairs, free = _native.setting_pairs(_log_settings() | given), lib.pyxfer_engine_free
+        self.handle = _native.create("pyxfer_engine", free, lib.pyxfer_engine_open, pairs)
 
-    def event_fd(self, queue: int) -> int:
-        fd = ffi.new("int *")
-        check(lib.pyxfer_event_fd(self.handle, queue, fd))
-        return int(fd[0])
+    def start(self) -> None:
+        self.name = text(lib.pyxfer_engine_name(self.handle))
+        self.address = text(lib.pyxfer_engine_address(self.handle))
+        self.inbox = Inbox(self.handle)
+        fd = _native.event_fd(self.handle, lib.PYXFER_LOG_RECORDS)
+        self._drain_log()
+        self._log_thread.start(lambda: self._forward_log(fd))
 
     def _forward_log(self, fd: int) -> None:
         poller = select.poll()
         poller.register(fd, select.POLLIN)
-        while not self.closed:
+        while self._drain_log() != lib.PYXFER_CLOSED:
             poller.poll()
-            self._drain_log()
+        if not self.closed:  # Ctrl-C cut a dropped engine's finalizer short
+            self.close()
 
-    def _drain_log(self) -> None:
+    def _drain_log(self) -> int:
         record = _native.struct("pyxfer_log_record")
-        while not lib.pyxfer_next_log(self.handle, record):
+        while not (status := lib.pyxfer_next_log(self.handle, record)):
             logger.log(record.level, "%s", text(record.text))
+        return int(status)
+
+    def events(self) -> Events:
+        if not self._events:
+            from pyxfer._events import Events  # asyncio is slow to import
+
+            self._events.append(Events(self.handle, self.inbox))
+        return self._events[0]
+
+    def report(self) -> dict[str, Any]:
+        return _native.take_json(lib.pyxfer_engine_report, self.handle)
+
+    def disconnect(self, name: str) -> None:
+        check(lib.pyxfer_disconnect(self.handle, encode(name, "the peer's name")))
 
     def unregister(self, key: int) -> None:
         """Let go of a region's memory only once nothing can reach it."""
-        status = lib.pyxfer_unregister(self.handle, key)
+        owner = self.owners.get(key)
+        status = _native.call(lib.pyxfer_unregister, self.handle, key)
+        if status == lib.PYXFER_STILL_MAPPED:
+            _still_mapped[:0] = [owner]  # not a call, which Ctrl-C could follow
         if status in (lib.PYXFER_OK, lib.PYXFER_STILL_MAPPED):
+            self.owners.pop(key, None)
             self.gpu_regions.discard(key)
-            owner = self.owners.pop(key, None)
-            if status:
-                _still_mapped.append(owner)
         if status not in (lib.PYXFER_STALE, lib.PYXFER_CLOSED):
             check(status)
 
-    def adopt(self, transfer: Any, peer: Any) -> None:
-        """Let a dropped transfer run to its end. Each adoption looks at two older ones."""
-        self._reap(2)
-        self._orphans.append((transfer, peer))
-
-    def _reap(self, count: int) -> None:
-        for _ in range(count):
-            try:
-                orphan = self._orphans.popleft()
-            except IndexError:
-                return
-            status = lib.pyxfer_wait(orphan[0], 0.0)
-            if status == PENDING:
-                self._orphans.append(orphan)
-                continue
-            if status and status != lib.PYXFER_CLOSED:
-                logger.warning(
-                    "a transfer that nobody waited for failed: %s", _native.error(status)
-                )
-            lib.pyxfer_transfer_free(orphan[0])
-
     def close(self) -> None:
-        opened_here = os.getpid() == self._pid
-        first, self.closed = not self.closed, True
         try:
-            if first and opened_here:
-                self.on_close.close()
+            self._close()
+        except BaseException:  # finish first, as every step can be repeated
+            self._close()
+            raise
+
+    def _close(self) -> None:
+        opened_here = os.getpid() == self._pid
+        self.closed = True
+        try:
+            for step in self.on_close[::-1] if opened_here else ():
+                step()
+            self.on_close.clear()
         finally:
             if lib.pyxfer_engine_close(self.handle) == lib.PYXFER_STILL_MAPPED:
                 _still_mapped.extend(map(self.owners.get, list(self.gpu_regions)))
-        self._reap(len(self._orphans))
+        self.running.clear()
         self.owners.clear()
-        if first and opened_here:
+        if opened_here:
             self._drain_log()
-            if threading.current_thread() is not self._log_thread:
-                self._log_thread.join(1)  # it may be waiting for a logging lock that we hold
+            self._log_thread.join(1)  # it may be waiting for a logging lock that we hold

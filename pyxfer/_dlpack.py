@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from pyxfer._errors import InvalidError
-from pyxfer._memory import Memory, packed_strides
+from pyxfer._view import Memory, packed_strides
 
 _DEVICES = (1, 2, 3, 13)  # CPU, CUDA, pinned host and managed memory
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}

@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from pyxfer import _memory, _native
+from pyxfer._connection import Connection
 from pyxfer._core import Core
 from pyxfer._errors import InvalidError, InvalidTypeError
-from pyxfer._native import PENDING, check, encode, ffi, lib, text, unsigned
+from pyxfer._native import check, ffi, lib, unsigned
+from pyxfer._notifications import Notification
 from pyxfer._peer import Peer
-from pyxfer._region import Access, Region
-from pyxfer._transfer import Arrival
+from pyxfer._region import Access, Region, register
+from pyxfer._transfer import Arrival, adopt
 
 if TYPE_CHECKING:
-    from pyxfer._events import Events
     from pyxfer.metadata import Store
-
-
-class Notification(NamedTuple):
-    """What a peer sent with `notify`."""
-
-    sender: str
-    data: bytes
 
 
 class Engine:
@@ -49,22 +42,21 @@ class Engine:
         metadata: str | Store | None = None,
         **settings: object,
     ) -> None:
-        from pyxfer import _monitor
-        from pyxfer.metadata import _directory
+        from pyxfer import _monitor_server
+        from pyxfer.metadata import _join
 
         self._core = core = Core({"name": name, "listen": listen, **settings})
-        self._handle = core.handle
-        self._finalizer = weakref.finalize(self, core.close)
-        self._name = text(lib.pyxfer_engine_name(core.handle))
-        self._address = text(lib.pyxfer_engine_address(core.handle))
-        self._lock = threading.Lock()
-        self._event_waiters: Events | None = None
         try:
-            self._directory = _directory.join(self, metadata)
-            core.on_close.callback(self._directory.close)
-            core.on_close.callback(_monitor.attach(self).close)
+            self._handle = core.handle
+            self._finalizer = weakref.finalize(self, core.close)
+            # Ctrl-C can stop the finalizer but not this, which runs no Python. The log thread
+            # then does the rest.
+            self._closer = ffi.gc(core.handle, lib.pyxfer_engine_close)
+            core.start()
+            self._directory = _join.join(core, metadata)
+            _monitor_server.attach(core)
         except BaseException:
-            self.close()
+            core.close()
             raise
 
     @classmethod
@@ -78,12 +70,12 @@ class Engine:
 
     @property
     def name(self) -> str:
-        return self._name
+        return self._core.name
 
     @property
     def address(self) -> str:
         """The host:port that peers connect to."""
-        return self._address
+        return self._core.address
 
     def register(
         self, source: Any, name: str | None = None, *, access: Access | None = None
@@ -104,7 +96,7 @@ class Engine:
                 f"the {type(source).__name__} is not contiguous (shape {memory.shape}, strides "
                 f"{memory.strides} bytes): register the memory that it is a view of"
             )
-        return Region(
+        return register(
             self, memory.address, memory.nbytes, name, access, memory.read_only, memory.owner
         )
 
@@ -119,7 +111,7 @@ class Engine:
     ) -> Region:
         """Register a range of host or GPU memory, and keep `owner` alive until it is withdrawn."""
         address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
-        return Region(self, address, nbytes, name, access, False, owner)
+        return register(self, address, nbytes, name, access, False, owner)
 
     def connect(self, target: str, *, timeout: float | None = None, wait: bool = True) -> Peer:
         """Connect to an engine by its address, or by its name if there is a metadata store.
@@ -132,25 +124,27 @@ class Engine:
             )
         _native.deadline(timeout)
         started = time.monotonic()
-        peer = self._directory.connect(target.strip(), timeout)
-        if wait:
-            timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
-            try:
+        connection = self._directory.connect(target.strip(), timeout)
+        try:
+            peer = Peer(self, connection)
+            if wait:
+                timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
                 peer.ping(timeout=timeout).wait()
-            except BaseException:
-                peer.close()
-                raise
+        except BaseException:
+            connection.close()
+            raise
         return peer
 
-    def _dial(self, address: str, name: str | None) -> Peer:
-        return Peer(self, address, name)
+    def _connect_to(self, address: str, name: str) -> Peer:
+        """Start to connect to the engine at `address`, which must be called `name`."""
+        return Peer(self, Connection(self._handle, address, name))
 
     def disconnect(self, name: str) -> None:
         """Drop every connection to and from the engines with this name, and fence them.
 
         On return no byte of their transfers so far lands here. A later transfer connects anew.
         """
-        check(lib.pyxfer_disconnect(self._handle, encode(name, "the peer's name")))
+        self._core.disconnect(name)
 
     def peers(self, *, timeout: float | None = None) -> list[str]:
         """The names of the other engines in the metadata store."""
@@ -170,39 +164,24 @@ class Engine:
         """
         request, senders = unsigned(request, "request"), unsigned(senders, "senders", 32)
         out = ffi.new("pyxfer_transfer **")
-        check(lib.pyxfer_expect(self._handle, request, senders, _native.deadline(timeout), out))
-        return Arrival(out[0], self)
+        try:
+            check(lib.pyxfer_expect(self._handle, request, senders, _native.deadline(timeout), out))
+            return adopt(Arrival, out, self, None)
+        except BaseException:
+            lib.pyxfer_transfer_free(out[0])
+            raise
 
     def next_notification(self, timeout: float | None = None) -> Notification | None:
         """Take the oldest notification. Returns None if there is none after `timeout` seconds."""
-        out = ffi.new("pyxfer_notification **")
-        status = _native.wait(
-            lambda seconds: lib.pyxfer_next_notification(self._handle, seconds, out), timeout
-        )
-        if status == PENDING:
-            return None
-        check(status)
-        try:
-            return Notification(text(out[0].sender), ffi.buffer(out[0].data, out[0].length)[:])
-        finally:
-            lib.pyxfer_free(out[0])
+        return self._core.inbox.take(timeout)
 
     async def next_notification_async(self) -> Notification:
         """Await the oldest notification. Cancelling the task loses none."""
-        while (notification := self.next_notification(0)) is None:
-            await self._events().notification()
-        return notification
-
-    def _events(self) -> Events:
-        from pyxfer._events import Events  # asyncio is slow to import
-
-        with self._lock:
-            self._event_waiters = self._event_waiters or Events(self._core)
-            return self._event_waiters
+        return await self._core.events().next_notification()
 
     def stats(self) -> dict[str, Any]:
         """Every choice with its reason, and counters for each peer, transport and NIC."""
-        return _native.take_json(lib.pyxfer_engine_report, self._handle)
+        return self._core.report()
 
     def close(self) -> None:
         """End all transfers, as closed, and withdraw all regions. On return no byte lands here."""
@@ -217,4 +196,4 @@ class Engine:
 
     def __repr__(self) -> str:
         state = ", closed" if self._core.closed else ""
-        return f"<pyxfer.Engine {self._name!r} at {self._address}{state}>"
+        return f"<pyxfer.Engine {self._core.name!r} at {self._core.address}{state}>"

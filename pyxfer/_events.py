@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from pyxfer._core import Core
-from pyxfer._native import PENDING, ffi, lib
+from pyxfer import _native
+from pyxfer._native import ffi, lib
+from pyxfer._notifications import Inbox, Notification
+
+_NOTIFICATIONS = "notifications"  # the key of their waiters; a transfer's is its tag
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
@@ -18,67 +23,76 @@ def _resolve(future: asyncio.Future[None]) -> None:
 class Events:
     """A loop watches a descriptor only while one of its tasks waits on that queue."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, engine_handle: Any, inbox: Inbox) -> None:
+        self._handle, self._inbox = engine_handle, inbox
         self._lock = threading.RLock()  # collecting an abandoned task enters it again
+        self._fds: dict[int, int] = {}  # by queue
         self._watchers: dict[tuple[asyncio.AbstractEventLoop, int], int] = {}
-        # By a transfer's tag, or for notifications by loop.
-        self._futures: dict[Hashable, list[asyncio.Future[None]]] = {}
+        self._futures: dict[Hashable, set[asyncio.Future[None]]] = {}
+        self._turns: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
+        self._turns = weakref.WeakValueDictionary()
+        inbox.on_put_back.append(functools.partial(_wake, self._futures, _NOTIFICATIONS))
 
-    async def completion(self, transfer: Any) -> None:
-        """Return when the transfer is final."""
+    def completion(self, transfer: Any) -> asyncio.Future[None]:
+        """A future of the running loop, which is done when the transfer has ended."""
         tag = int(ffi.cast("uintptr_t", transfer))
+        future = asyncio.get_running_loop().create_future()
+        self._add_waiter(future, lib.PYXFER_COMPLETIONS, tag, self._wake_completed)
+        future.add_done_callback(lambda _: self._remove_waiter(future, lib.PYXFER_COMPLETIONS, tag))
+        lib.pyxfer_watch(transfer, tag)  # another task may be watching it already
+        return future
 
-        def watch() -> bool:
-            lib.pyxfer_watch(transfer, tag)  # another task may be watching it already
-            return bool(lib.pyxfer_wait(transfer, 0.0) == PENDING)
-
-        while lib.pyxfer_wait(transfer, 0.0) == PENDING:
-            await self._sleep(lib.PYXFER_COMPLETIONS, tag, self._wake_completed, watch)
-
-    async def notification(self) -> None:
-        """Return when a notification may be queued, or the engine is closed."""
+    async def next_notification(self) -> Notification:
+        """A loop's tasks queue on a lock, so a notification wakes only the first of them."""
         loop = asyncio.get_running_loop()
-        await self._sleep(lib.PYXFER_NOTIFICATIONS, loop, lambda: self._wake(loop), lambda: True)
+        async with self._turns.setdefault(loop, asyncio.Lock()):
+            while (notification := self._inbox.take(0)) is None:
+                future, queue = loop.create_future(), lib.PYXFER_NOTIFICATIONS
+                self._add_waiter(future, queue, _NOTIFICATIONS, functools.partial(_resolve, future))
+                try:
+                    if not self._inbox.returned:
+                        await future
+                finally:
+                    self._remove_waiter(future, queue, _NOTIFICATIONS)
+            return notification
 
-    async def _sleep(
-        self, queue: int, key: Hashable, on_readable: Callable[[], None], arm: Callable[[], bool]
+    def _add_waiter(
+        self, future: asyncio.Future[None], queue: int, key: Hashable, on_ready: Callable[[], None]
     ) -> None:
-        loop, fd = asyncio.get_running_loop(), self._core.event_fd(queue)
-        future = loop.create_future()
+        loop = future.get_loop()
+        if queue not in self._fds:
+            self._fds[queue] = _native.event_fd(self._handle, queue)
+        if not (others := self._watchers.get((loop, queue), 0)):
+            loop.add_reader(self._fds[queue], on_ready)
+        self._watchers[loop, queue] = others + 1
         with self._lock:
-            self._futures.setdefault(key, []).append(future)
-        others = self._watchers.get((loop, fd), 0)
-        self._watchers[loop, fd] = others + 1
-        try:
-            if not others:
-                loop.add_reader(fd, on_readable)
-            if arm():
-                await future
-        finally:
-            with self._lock:
-                self._futures[key].remove(future)
-                if not self._futures[key]:
-                    del self._futures[key]
-            self._watchers[loop, fd] -= 1
-            if not self._watchers[loop, fd]:
-                del self._watchers[loop, fd]
-                loop.remove_reader(fd)
+            self._futures.setdefault(key, set()).add(future)
+
+    def _remove_waiter(self, future: asyncio.Future[None], queue: int, key: Hashable) -> None:
+        with self._lock:
+            self._futures[key].remove(future)
+            if not self._futures[key]:
+                del self._futures[key]
+        loop = future.get_loop()
+        self._watchers[loop, queue] -= 1
+        if not self._watchers[loop, queue]:
+            del self._watchers[loop, queue]
+            loop.remove_reader(self._fds[queue])
 
     def _wake_completed(self) -> None:
         tag = ffi.new("uint64_t *")
-        while not lib.pyxfer_next_completion(self._core.handle, tag):
-            self._wake(tag[0])
-        if self._core.closed:
-            for key in list(self._futures):
-                self._wake(key)
+        while not lib.pyxfer_next_completion(self._handle, tag):
+            _wake(self._futures, tag[0], asyncio.get_running_loop())
 
-    def _wake(self, key: Hashable) -> None:
-        with self._lock:
-            futures = list(self._futures.get(key, ()))
-        for future in futures:
-            if (loop := future.get_loop()) is asyncio.get_running_loop():
-                _resolve(future)
-            else:
-                with contextlib.suppress(RuntimeError):  # that loop has been closed
-                    loop.call_soon_threadsafe(_resolve, future)
+
+def _wake(
+    futures: dict[Hashable, set[asyncio.Future[None]]],
+    key: Hashable,
+    running: asyncio.AbstractEventLoop | None = None,
+) -> None:
+    for future in futures.get(key, set()).copy():
+        if (loop := future.get_loop()) is running:
+            _resolve(future)
+        else:
+            with contextlib.suppress(RuntimeError):  # that loop has been closed
+                loop.call_soon_threadsafe(_resolve, future)

@@ -12,8 +12,8 @@ from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import CollectorRegistry, start_http_server
 
-import pyxfer
 from pyxfer import _monitor
+from pyxfer._errors import InvalidError
 from pyxfer.metrics import _Collector
 
 _log = logging.getLogger("pyxfer")
@@ -28,7 +28,7 @@ class Exporter:
         except ValueError:
             self._port = 0
         if self._port < 2:  # 1 is somebody taking it for a switch
-            raise pyxfer.InvalidError(
+            raise InvalidError(
                 f"PYXFER_PROMETHEUS is {setting!r}, but must be a port or host:port, "
                 "such as 0.0.0.0:9464"
             )

@@ -1,14 +1,23 @@
-"""Loads libpyxfer, and converts arguments, statuses and text at its border."""
+"""Loads libpyxfer, and converts arguments, statuses and text at its border.
 
+Ctrl-C is raised when a function is entered, when a loop goes round, and when a call into C
+returns, whose result is then lost. So what C writes to an output is released in an `except`, and
+a function that returns something to be released makes no call after claiming it.
+"""
+
+import itertools
 import json
 import operator
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pyxfer import _errors as errors
+
+T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
@@ -42,8 +51,8 @@ lib: Any = ffi.dlopen(LIBRARY)
 NULL: Any = ffi.NULL
 PENDING: int = lib.PYXFER_PENDING
 
-#: Python handles signals only between C calls, so no call blocks for longer than this.
-SLICE = 0.1
+#: Python handles signals only between C calls, so the main thread's block for no longer than this.
+SIGNAL_INTERVAL = 0.1
 
 _ERRORS: dict[int, type[errors.Error]] = {
     lib.PYXFER_INVALID: errors.InvalidError,
@@ -86,6 +95,29 @@ def check(status: int) -> None:
         raise error(status)
 
 
+def call(function: Callable[..., T], *arguments: Any) -> T:
+    """Call into C so that Ctrl-C comes after the caller has the result: unpacking is no call."""
+    [result] = itertools.starmap(function, [arguments])
+    return result
+
+
+def create(kind: str, free: Any, function: Callable[..., int], *arguments: Any) -> Any:
+    """Call a function that makes a handle, and return one that is freed when it is dropped."""
+    out = ffi.new(f"{kind} **")
+    try:
+        check(function(*arguments, out))
+    except BaseException:
+        free(out[0])
+        raise
+    return ffi.gc(out[0], free)
+
+
+def event_fd(engine: Any, queue: int) -> int:
+    fd = ffi.new("int *")
+    check(lib.pyxfer_event_fd(engine, queue, fd))
+    return int(fd[0])
+
+
 def struct(name: str) -> Any:
     """A zeroed struct with its `size` set."""
     pointer = ffi.new(f"{name} *")
@@ -96,8 +128,8 @@ def struct(name: str) -> Any:
 def take_json(function: Callable[[Any, Any], int], argument: Any) -> dict[str, Any]:
     """Call a function that gives JSON, and parse it."""
     out = ffi.new("char **")
-    check(function(argument, out))
     try:
+        check(function(argument, out))
         return dict(json.loads(text(out[0])))
     finally:
         lib.pyxfer_free(out[0])
@@ -137,13 +169,18 @@ def deadline(timeout: float | None) -> float:
     raise errors.InvalidError(f"timeout is {timeout}, but must be a positive number of seconds")
 
 
-def wait(call: Callable[[float], int], timeout: float | None) -> int:
-    """Repeat a waiting call in slices until its status is not PENDING, or `timeout` has passed."""
+def wait(poll: Callable[[float], int], timeout: float | None, step: float | None = None) -> int:
+    """Repeat a waiting call until its status is not PENDING, or `timeout` has passed.
+
+    Each call waits up to `step`. By default only the main thread, which gets the signals, wakes.
+    """
+    if step is None:
+        step = SIGNAL_INTERVAL if threading.get_ident() == threading.main_thread().ident else 3600
     end = time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
         left = end - time.monotonic()
-        status = call(min(left, SLICE) if left > 0 else 0.0)
-        if status != PENDING or not left > SLICE:
+        status = poll(min(left, step) if left > 0 else 0.0)
+        if status != PENDING or not left > step:
             return status
 
 

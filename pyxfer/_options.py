@@ -60,7 +60,7 @@ def fill(
         options.notification, options.notification_length = notify, len(notify) - 1
     if request is not None:
         options.request = unsigned(request, "request")
-        options.flags = lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
+        options.flags |= lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
     elif more:
         raise InvalidError("more=True needs a request")
     if after is None and gpus:

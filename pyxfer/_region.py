@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from pyxfer import _memory, _native
+from pyxfer._core import HasCore
 from pyxfer._errors import DeviceError, InvalidError, StaleError
 from pyxfer._native import NULL, check, ffi, lib, text
-
-if TYPE_CHECKING:
-    from pyxfer._engine import Engine
 
 Access = Literal["read-write", "read", "write", "local"]
 
@@ -58,55 +57,16 @@ class Region(_Described):
 
     __slots__ = ("_engine", "_tensor", "_tensor_address")
 
-    def __init__(
-        self,
-        engine: Engine,
-        address: int,
-        nbytes: int,
-        name: str | None,
-        access: Access | None,
-        read_only: bool,
-        owner: Any,
-    ) -> None:
-        is_default = access is None
-        if access is None:
-            access = "read" if read_only else "read-write"
-        if (bits := _BITS.get(str(access).strip().lower())) is None:
-            raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
-        if read_only:
-            if bits & lib.PYXFER_REMOTE_WRITE:
-                raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
-            bits |= lib.PYXFER_READ_ONLY
-        self._engine = engine
-        self._tensor: Any = None
-        if _memory.is_tensor(owner):
-            self._tensor, self._tensor_address = owner, owner.data_ptr()
-            owner = owner, _memory.hold_storage(owner)
-
-        key, core = ffi.new("pyxfer_region *"), engine._core
-        c_name = NULL if name is None else _native.encode(name, "the region's name")
-        start = ffi.cast("void *", address)
-        try:
-            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key)
-            if status == lib.PYXFER_DENIED and is_default:  # it is mapped read-only
-                status = lib.pyxfer_register(core.handle, start, nbytes, c_name, _BITS["read"], key)
-            check(status)
-        finally:  # Ctrl-C during a slow registration is raised just after it has succeeded
-            if key[0]:
-                core.owners[key[0]] = owner
-        info = _native.struct("pyxfer_region_info")
-        check(lib.pyxfer_region_describe(core.handle, key[0], info))
+    def __init__(self, info: Any, engine: HasCore, tensor: Any) -> None:
         super().__init__(info)
-        if self.memory == "cuda":
-            core.gpu_regions.add(self._key)
-        elif self._tensor is not None and self._tensor.is_cuda:
-            self._refuse_unknown_gpu()
+        self._engine = engine
+        self._tensor = tensor
+        self._tensor_address = 0 if tensor is None else tensor.data_ptr()
 
     def _refuse_unknown_gpu(self) -> None:
         """Without the driver, any address looks like the host's, and a copy would crash."""
         cuda = _native.survey()["cuda"]
         if not cuda["available"]:  # or else it is pinned or managed memory, which the CPU reaches
-            self.unregister()
             raise DeviceError(
                 f"the tensor is on a GPU, but pyxfer cannot use CUDA here: {cuda['reason']}. "
                 "Other GPUs, as under ROCm, are not supported"
@@ -119,7 +79,11 @@ class Region(_Described):
         object is then kept alive for the rest of the process.
         """
         self._tensor = None
-        self._engine._core.unregister(self._key)
+        try:
+            self._engine._core.unregister(self._key)
+        except BaseException:  # Ctrl-C must not leave it registered
+            self._engine._core.unregister(self._key)
+            raise
 
     def _check_tensor(self, tensor: Any) -> None:
         if tensor.data_ptr() != self._tensor_address:
@@ -134,3 +98,60 @@ class Region(_Described):
 
     def __exit__(self, *exception: object) -> None:
         self.unregister()
+
+
+def register(
+    engine: HasCore,
+    address: int,
+    nbytes: int,
+    name: str | None,
+    access: Access | None,
+    read_only: bool,
+    owner: Any,
+) -> Region:
+    """Register a range. After any exception, Ctrl-C included, it is not registered."""
+    is_default = access is None
+    if access is None:
+        access = "read" if read_only else "read-write"
+    if (bits := _BITS.get(str(access).strip().lower())) is None:
+        raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
+    if read_only:
+        if bits & lib.PYXFER_REMOTE_WRITE:
+            raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
+        bits |= lib.PYXFER_READ_ONLY
+    tensor = owner if _memory.is_tensor(owner) else None
+    if tensor is not None:
+        owner = tensor, _memory.hold_storage(tensor)
+
+    key, core = ffi.new("pyxfer_region *"), engine._core
+    c_name = NULL if name is None else _native.encode(name, "the region's name")
+    start, info = ffi.cast("void *", address), _native.struct("pyxfer_region_info")
+    try:
+        status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key)
+        if status == lib.PYXFER_DENIED and is_default:  # it is mapped read-only
+            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, _BITS["read"], key)
+        check(status)
+        core.owners[key[0]] = owner
+        check(lib.pyxfer_region_describe(core.handle, key[0], info))
+        region = Region(info, engine, tensor)
+        if region.memory == "cuda":
+            core.gpu_regions.add(key[0])
+        elif tensor is not None and tensor.is_cuda:
+            region._refuse_unknown_gpu()
+    except BaseException:
+        if key[0]:
+            core.owners[key[0]] = owner
+            core.unregister(key[0])
+        raise
+    return region
+
+
+def torch_gpus(regions: Iterable[Region]) -> set[Any]:
+    """Check that no region's tensor has moved, and return the GPUs that the tensors are on."""
+    found = set()
+    for region in regions:
+        if (tensor := region._tensor) is not None:
+            region._check_tensor(tensor)
+            if tensor.is_cuda:
+                found.add(tensor.device)
+    return found

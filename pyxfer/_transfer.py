@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
-import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable
-from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from pyxfer import _native
+from pyxfer._connection import Connection
+from pyxfer._core import HasCore
 from pyxfer._errors import Error, InvalidError, InvalidTypeError
-from pyxfer._native import PENDING, SLICE, check, ffi, lib, text
-
-if TYPE_CHECKING:
-    from pyxfer._engine import Engine
+from pyxfer._native import NULL, PENDING, SIGNAL_INTERVAL, check, ffi, lib, text
 
 _Self = TypeVar("_Self", bound="_Operation")
 
-
-# A thread that has waited straight away for each of its last few transfers will do so again. Its
-# next submission does the waiting, briefly, which saves two C calls and waking a worker.
-HABIT_AFTER = 3  # transfers
-HABIT_WAIT = 1e-3
-_STRAIGHT_AWAY = 50e-6
+_wait, _free, _gc, _reference = lib.pyxfer_wait, lib.pyxfer_transfer_free, ffi.gc, weakref.ref
 
 
-class _Habit(threading.local):
-    streak = 0
+def adopt(kind: type[_Self], out: Any, engine: HasCore, connection: Connection | None) -> _Self:
+    """Move the handle in `out[0]` into a new object.
 
-
-habit = _Habit()
+    After an interrupt the handle has been freed, or is still in `out[0]` for the caller to free.
+    """
+    running = engine._core.running
+    if running.dropped:
+        running.free_dropped(2)  # more than this adds, so they do not pile up
+    operation = kind()
+    operation._engine, operation._connection = engine, connection
+    operation._status = PENDING
+    operation._key = key = _reference(operation, running.on_drop)
+    hash(key)  # which is possible only while the object lives
+    pointer, out[0] = out[0], NULL
+    operation._handle = handle = _gc(pointer, _free)
+    running.handles[key] = handle, connection
+    return operation
 
 
 class _Operation:
-    __slots__ = ("__weakref__", "_engine", "_handle", "_made", "_peer", "_status", "_streak")
-    _end: ClassVar[Callable[[Any], bool]]
+    """With `send`, `throw` and `close`, asyncio takes it for a coroutine, and runs it as a task.
 
-    def __init__(self, handle: Any, engine: Engine, peer: Any = None, streak: int = 0) -> None:
-        self._handle = handle
-        self._engine = engine
-        self._peer = peer  # the C handle: freeing it would cancel this
-        self._status = PENDING  # as last seen
-        self._streak = streak
-        self._made = monotonic()
+    It would wrap any other awaitable, which then never hears of a cancellation that comes before
+    the task's first step.
+    """
+
+    __slots__ = ("__weakref__", "_connection", "_engine", "_handle", "_key", "_status")
+    _engine: HasCore
+    _connection: Connection | None  # it stays open while this is kept
+    _handle: Any
+    _key: Any  # in `Running`, until the end has been seen
+    _status: int  # as last seen
+    _end: ClassVar[Callable[[Any], bool]]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once this has succeeded, or raise its error.
@@ -49,22 +57,25 @@ class _Operation:
         Returns False if it is still under way after `timeout` seconds. Neither that nor Ctrl-C
         ends it: it has its own deadline.
         """
-        if timeout != 0 and monotonic() - self._made < _STRAIGHT_AWAY:
-            habit.streak = self._streak + 1
         if not self._status:
             return True
-        status = lib.pyxfer_wait(self._handle, SLICE) if timeout is None else PENDING
+        status = _wait(self._handle, SIGNAL_INTERVAL) if timeout is None else PENDING
         if status == PENDING:
-            status = _native.wait(lambda seconds: lib.pyxfer_wait(self._handle, seconds), timeout)
-        self._status = status
+            status = _native.wait(lambda seconds: _wait(self._handle, seconds), timeout)
+        self._record(status)
         if status > PENDING:
             raise _native.error(status)
         return not status
 
+    def _record(self, status: int) -> None:
+        if status != PENDING:
+            self._engine._core.running.handles.pop(self._key, None)
+            self._status, self._key = status, None
+
     def done(self) -> bool:
         """Whether this has ended, in success or failure."""
         if self._status:
-            self._status = int(lib.pyxfer_wait(self._handle, 0.0))
+            self._record(_wait(self._handle, 0.0))
         return self._status != PENDING
 
     def exception(self) -> Error | None:
@@ -88,17 +99,34 @@ class _Operation:
     def _describe(self, info: Any) -> None:
         check(lib.pyxfer_transfer_describe(self._handle, info))
 
-    async def _finish(self) -> None:
+    def __await__(self) -> Generator[Any, None, None]:
         try:
-            if not self.done():
-                await self._engine._events().completion(self._handle)
+            while not self.done():
+                yield from self._engine._core.events().completion(self._handle)
         except BaseException:
             self._end()
             raise
         self.wait(0)
 
-    def __await__(self) -> Generator[Any, None, None]:
-        return self._finish().__await__()
+    def send(self, value: None, /) -> Any:
+        """For asyncio. It keeps no state, so any number of tasks and loops can run this."""
+        try:
+            if not self.done():
+                return next(iter(self._engine._core.events().completion(self._handle)))
+        except BaseException:
+            self._end()
+            raise
+        self.wait(0)
+        raise StopIteration
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> NoReturn:
+        """For asyncio: the task was cancelled."""
+        self._end()
+        raise error if value is None else value
+
+    def close(self) -> None:
+        """For asyncio: the task will never run."""
+        self._end()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -110,12 +138,6 @@ class _Operation:
 
     def __reduce__(self) -> Any:
         raise TypeError("a transfer or an arrival cannot be copied or pickled")
-
-    def __del__(self) -> None:
-        if self._status == PENDING:
-            self._engine._core.adopt(self._handle, self._peer)
-        elif self._handle:
-            lib.pyxfer_transfer_free(self._handle)
 
 
 class Transfer(_Operation):
@@ -133,7 +155,7 @@ class Transfer(_Operation):
         Returns False if it had already ended in another way.
         """
         if self._status:
-            self._status = lib.pyxfer_cancel(self._handle)
+            self._record(lib.pyxfer_cancel(self._handle))
         return bool(self._status == lib.PYXFER_CANCELLED)
 
     _end = cancel
@@ -142,20 +164,18 @@ class Transfer(_Operation):
         try:
             if kind is None:
                 self.wait()
-        finally:
             self.cancel()
+        except BaseException:
+            self.cancel()
+            raise
 
 
 class Succeeded(Transfer):
     """A transfer that was over before it needed a handle."""
 
     __slots__ = ("_result",)
-    _handle, _status, _streak = None, 0, HABIT_AFTER
-
-    def __init__(self, result: bytes, engine: Engine) -> None:
-        self._result = result
-        self._engine = engine
-        self._made = monotonic()
+    _result: bytes  # its pyxfer_transfer_info
+    _handle, _status = None, 0
 
     def _describe(self, info: Any) -> None:
         ffi.buffer(info)[:] = self._result
@@ -174,13 +194,13 @@ class Arrival(_Operation):
 
         Returns False if it had already ended in another way.
         """
-        self._status = lib.pyxfer_revoke(self._handle)
+        self._record(lib.pyxfer_revoke(self._handle))
         return bool(self._status == lib.PYXFER_REVOKED)
 
     _end = revoke
 
     def __exit__(self, *exception: object) -> None:
-        self.revoke()
+        self._record(lib.pyxfer_revoke(self._handle))  # Ctrl-C could stop a call of `revoke`
 
 
 def wait_any(transfers: Iterable[_Self], *, timeout: float | None = None) -> _Self | None:

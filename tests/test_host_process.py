@@ -94,7 +94,7 @@ def test_dropped_transfers_are_freed_and_their_failures_logged(engine, caplog):
     for _ in range(500):
         peer.ping()
         peer.ping().wait()
-    assert len(engine._core._orphans) < 10
+    assert len(engine._core.running.handles) < 10
     engine.close()
     assert caplog.text.count("nobody waited for") == 1
 

@@ -238,8 +238,8 @@ def test_departed_peers_are_forgotten(a, b, nobody):
     assert a.engine.send_probe(b.name) == 0
     for spaces in range(300):
         assert a.engine.send_probe(nobody + " " * spaces) == -102
-    assert len(a.engine._session._peers) <= 64
-    assert b.name in a.engine._session._peers
+    assert len(a.engine._session.targets) <= 64
+    assert b.name in a.engine._session.targets
 
 
 def test_batch_ids(a, b):

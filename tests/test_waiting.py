@@ -1,7 +1,6 @@
 """wait_any, context managers and asyncio. A request that is not yet expected holds a transfer."""
 
 import asyncio
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +8,10 @@ import numpy as np
 import pytest
 
 import pyxfer
-from harness import PATIENCE, pattern
+from harness import PATIENCE, eventually, pattern
 from pyxfer import _native
 from pyxfer._native import ffi, lib
+from pyxfer._submit import Submitter
 
 
 @pytest.fixture
@@ -78,6 +78,66 @@ def test_cancelling_the_task_ends_the_transfer(engine, peer):
     assert isinstance(run(main(engine.expect(1))), pyxfer.RevokedError)
 
 
+async def cancel_task(awaitable):
+    task = asyncio.ensure_future(awaitable)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+async def cancel_gather(awaitable):
+    (both := asyncio.gather(awaitable, asyncio.sleep(PATIENCE))).cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await both
+
+
+async def run_out_of_time(awaitable):
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(awaitable, 0)
+
+
+async def fail_task_group(awaitable):
+    if not hasattr(asyncio, "TaskGroup"):
+        pytest.skip("needs Python 3.11")
+    with pytest.raises(Exception, match="TaskGroup"):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(awaitable)
+            raise KeyError
+
+
+@pytest.mark.parametrize("cancel", [cancel_task, cancel_gather, run_out_of_time, fail_task_group])
+def test_cancelling_before_the_first_step_ends_it_too(engine, peer, cancel):
+    transfer, arrival = peer.notify(b"", request=1), engine.expect(1)
+    run(cancel(transfer))
+    run(cancel(arrival))
+    assert isinstance(transfer.exception(), pyxfer.CancelledError)
+    assert isinstance(arrival.exception(), pyxfer.RevokedError)
+
+
+def test_a_task_has_the_outcome_of_its_transfer(target, peer):
+    async def main():
+        good = asyncio.create_task(peer.notify(b"", request=1))
+        bad = asyncio.create_task(peer.notify(b"", request=2, timeout=0.01))
+        assert "pending" in repr(good)
+        await asyncio.wait([bad])
+        await target.expect(1)
+        return await good, bad.exception()
+
+    result, error = run(main())
+    assert result is None and isinstance(error, pyxfer.TimedOutError)
+
+
+def test_cancelling_inside_a_coroutine_ends_the_transfer(peer):
+    transfer = peer.notify(b"", request=1)
+
+    async def handler():
+        await transfer
+
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(handler(), 0.02))
+    assert isinstance(transfer.exception(), pyxfer.CancelledError)
+
+
 def test_several_loops_share_an_engine_and_a_transfer(target, peer):
     shared, started = peer.notify(b"", request=7), threading.Barrier(5)
 
@@ -107,6 +167,37 @@ def test_awaited_notifications_are_not_lost(engine, target, peer):
     assert sorted(run(main())) == [(engine.name, bytes([number])) for number in range(20)]
 
 
+def test_a_notification_wakes_one_task_and_they_take_turns(target, peer, monkeypatch):
+    inbox, looks = target._core.inbox, []
+    monkeypatch.setattr(inbox, "take", lambda t, take=inbox.take: looks.append(t) or take(t))
+
+    async def main():
+        tasks = [asyncio.ensure_future(target.next_notification_async()) for _ in range(100)]
+        await asyncio.sleep(0.01)
+        for task in tasks[::2]:
+            task.cancel()
+        for number in range(50):
+            await peer.notify(bytes([number]))
+            await tasks[2 * number + 1]
+        return [task.result().data[0] for task in tasks[1::2]]
+
+    assert run(main()) == list(range(50))
+    assert len(looks) <= 3 * 50
+
+
+def test_a_waiting_thread_sleeps_until_its_transfer_ends(target, peer):
+    def sleeps():
+        with open(f"/proc/self/task/{thread.native_id}/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("voluntary_c"))
+
+    (thread := threading.Thread(target=peer.notify(b"", request=1).wait)).start()
+    try:
+        eventually(lambda: sleeps() == (thread.join(0.3), sleeps())[1], 10)
+    finally:
+        target.expect(1).wait()
+        thread.join()
+
+
 def test_closing_wakes_every_task(engine, peer):
     async def main():
         asyncio.get_running_loop().call_later(0.02, engine.close)
@@ -116,16 +207,16 @@ def test_closing_wakes_every_task(engine, peer):
     assert all(isinstance(result, pyxfer.Error) for result in run(main()))
 
 
-def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, node):
-    """In such a loop the submission does the waiting, and most transfers never get a handle."""
+def test_a_transfer_that_ends_within_its_submission_behaves_like_any_other(engine, node):
+    """Such a transfer gets no handle. A submitter that blocks makes that the rule."""
     ours, peer = pattern(1024, 1), engine.connect(node.address)
     node.register("theirs", 1024)
     local, remote = engine.register(ours), peer.region("theirs")
-    transfers = []
-    for at in range(0, 1024, 2):
-        options = {"timeout": 60} if at % 16 else {}
-        transfers.append(peer.write(local, remote, at, at, 2, **options))
-        transfers[-1].wait()
+    peer._submitter = Submitter(engine, peer._connection, blocks=True)
+    transfers = [
+        peer.write(local, remote, at, at, 2, **({"timeout": 60} if at % 16 else {}))
+        for at in range(0, 1024, 2)
+    ]
     assert np.array_equal(node.memory("theirs"), ours) and peer.name == node.name
     assert any(transfer._handle is None for transfer in transfers)
     for transfer in transfers:
@@ -155,53 +246,32 @@ def test_transfers_that_are_waited_for_at_once_behave_like_any_other(engine, nod
         ((0, 0, True), pyxfer.InvalidTypeError),
     ],
 )
-def test_a_bad_piece_is_refused_in_such_a_loop(engine, target, peer, piece, error):
+def test_a_bad_piece_is_refused_and_the_next_is_not(engine, target, peer, piece, error):
     target.register(bytearray(16), "theirs")
     local, remote = engine.register(bytearray(16)), peer.region("theirs")
-    for _ in range(20):
-        peer.read(local, remote, 0, 0, 16).wait()
     with pytest.raises(error):
         peer.read(local, remote, *piece).wait()
+    assert peer.read(local, remote, 0, 0, 16).wait()
 
 
-def test_a_submission_returns_even_in_such_a_loop(target, peer):
-    for _ in range(20):
-        peer.ping().wait()
-    held = peer.notify(b"", request=1)
-    assert not held.done()
-    target.expect(1)
-    assert held.wait()
+def test_options_do_not_carry_over_to_the_next_transfer(engine, target, peer):
+    target.register(bytearray(16), "theirs")
+    ends = engine.register(bytearray(16)), peer.region("theirs")
+    held = peer.write(*ends, request=1, more=True, notify=b"held")
+    with pytest.raises(pyxfer.InvalidError):
+        peer.write(*ends, request=2, notify=b"refused", after="never")
+    assert peer.write(*ends).wait(PATIENCE) and not held.done()
+    assert target.next_notification(0) is None
 
 
-def test_ctrl_c_in_such_a_submission_cancels_the_transfer(engine, node, make_child):
-    def interrupt_reads(here, address):
-        pyxfer._peer.HABIT_WAIT = 0.5  # so that the signal is sure to come inside the submission
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        here.engine, here.pages = pyxfer.Engine(), bytearray(16)
-        here.peer, local = here.engine.connect(address), here.engine.register(here.pages)
-        remote = here.peer.region("theirs")
-        for options in ({}, {"timeout": 60}):
-            pyxfer._transfer.habit.streak = 100
-            yield
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            with (
-                pytest.raises(KeyboardInterrupt),
-                here.peer.read(local, remote, 0, 0, 16, **options),
-            ):
-                pass
-
-    def finish(here):
-        list(here.steps)
-        return here.engine.stats()["counters"]["errors"]
-
-    node.register("theirs", 16, fill=1)
-    reader, address = make_child(), node.address
-    reader.call(lambda here: setattr(here, "steps", interrupt_reads(here, address)))
-    reader.call(lambda here: next(here.steps))
+def test_disconnect_ends_transfers_to_a_peer_that_has_never_answered(engine, node):
     node.freeze()
-    assert reader.call(finish) == 2
+    peers = [engine.connect(node.address, wait=False) for _ in range(2)]
+    transfers = [peer.ping() for peer in peers]
+    peers[0].disconnect()
+    assert all(transfer.exception() for transfer in transfers)
     node.thaw()
-    assert reader.call(lambda here: here.peer.ping().wait() and here.pages) == bytes(16)
+    assert peers[0].ping().wait()
 
 
 def test_an_event_loop_in_c_learns_of_closing(engine, peer):

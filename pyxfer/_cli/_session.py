@@ -145,7 +145,7 @@ class Client:
         self._mailbox = bytearray(_MAILBOX)
         self._local_mailbox = self.engine.register(self._mailbox, access="local")
         self._ends: tuple[pyxfer.Region, pyxfer.RemoteRegion] | None = None
-        self.peer = self.engine._dial(address, f"pyxfer-{command}")
+        self.peer = self.engine._connect_to(address, f"pyxfer-{command}")
 
     def greet(self) -> None:
         self._ends = self._local_mailbox, self.peer.region("mailbox")

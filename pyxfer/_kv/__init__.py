@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyxfer import _native
-from pyxfer._arrays import uint64_array
+from pyxfer._arrays import as_numpy, uint64_array
 from pyxfer._errors import (
     ClosedError,
     InvalidError,
@@ -22,9 +22,10 @@ from pyxfer._errors import (
 )
 from pyxfer._kv import _layout
 from pyxfer._kv._plan import Plan
-from pyxfer._memory import Memory
-from pyxfer._native import ffi, lib, unsigned
-from pyxfer._region import Region
+from pyxfer._native import lib, unsigned
+from pyxfer._region import Region, register, torch_gpus
+from pyxfer._submit import READ, WRITE, grid_batch
+from pyxfer._view import Memory
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -64,17 +65,18 @@ class KVCache:
         self._arrivals: dict[int, Arrival] = {}
         self._prune_at = 64
         self._lock = threading.Lock()  # for the arrivals
-        with contextlib.ExitStack() as undo:
-            homes = self._register([tensor for layer in tensors for tensor in layer], undo)
+        self._closed = False
+        try:
+            homes = self._register([tensor for layer in tensors for tensor in layer])
             self._layout = _layout.build(tensors, names, first_head, homes)
             if len(record := self._layout.encode()) > _MAX_RECORD:
                 raise LimitError(f"{len(tensors)} layers are too many to describe in 4 MiB")
-            undo.enter_context(engine.register(record, name=name))
-            self._undo = undo.pop_all()
+            self._regions.append(engine.register(record, name=name))
+        except BaseException:
+            self.close()
+            raise
 
-    def _register(
-        self, tensors: list[Memory], undo: contextlib.ExitStack
-    ) -> dict[int, tuple[int, int]]:
+    def _register(self, tensors: list[Memory]) -> dict[int, tuple[int, int]]:
         """Give tensors that interleave one region. Return key and offset by a tensor's address."""
         groups: list[tuple[range, list[Memory]]] = []
         for tensor in sorted(tensors, key=lambda tensor: tensor.address):
@@ -87,8 +89,8 @@ class KVCache:
         homes: dict[int, tuple[int, int]] = {}
         for span, members in groups:
             read_only, owner = any(tensor.read_only for tensor in members), members[0].owner
-            region = Region(self._engine, span.start, len(span), None, None, read_only, owner)
-            self._regions.append(undo.enter_context(region))
+            region = register(self._engine, span.start, len(span), None, None, read_only, owner)
+            self._regions.append(region)
             homes |= {one.address: (region._key, one.address - span.start) for one in members}
         return homes
 
@@ -113,7 +115,7 @@ class KVCache:
         The options are those of `Peer.write`. With a `request`, `more` is by default true unless
         this call reaches the last layer, so layers can be sent in order as they are computed.
         """
-        return self._move(lib.PYXFER_WRITE, peer, pages, remote_pages, tokens, layers, options)
+        return self._move(WRITE, peer, pages, remote_pages, tokens, layers, options)
 
     def fetch(
         self,
@@ -126,19 +128,25 @@ class KVCache:
         **options: Unpack[Options],
     ) -> Transfer:
         """Start to copy from the peer's `remote_pages` to `pages`. The arguments are `send`'s."""
-        return self._move(lib.PYXFER_READ, peer, pages, remote_pages, tokens, layers, options)
+        return self._move(READ, peer, pages, remote_pages, tokens, layers, options)
 
     def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
         """Grant a request, as `Engine.expect` does, and remember it for `revoke`.
 
         A request id belongs to the engine, so `senders` counts each cache of each sending rank.
         """
-        with self._lock:
-            if len(self._arrivals) >= self._prune_at:
-                self._arrivals = {id_: one for id_, one in self._arrivals.items() if not one.done()}
-                self._prune_at = 2 * len(self._arrivals) + 64
-            arrival = self._engine.expect(request, senders=senders, timeout=timeout)
-            self._arrivals[unsigned(request, "request")] = arrival
+        request, arrival = unsigned(request, "request"), None
+        try:
+            with self._lock:
+                if len(self._arrivals) >= self._prune_at:
+                    self._arrivals = {n: one for n, one in self._arrivals.items() if not one.done()}
+                    self._prune_at = 2 * len(self._arrivals) + 64
+                arrival = self._engine.expect(request, senders=senders, timeout=timeout)
+                self._arrivals[request] = arrival
+        except BaseException:
+            if arrival:
+                arrival.revoke()
+            raise
         return arrival
 
     def revoke(self, request: int) -> bool:
@@ -152,10 +160,12 @@ class KVCache:
 
     def close(self) -> None:
         """Revoke its grants and unregister its memory. On return no byte lands in it."""
-        self._regions = []
+        self._closed = True
         for request in list(self._arrivals):
             self.revoke(request)
-        self._undo.close()
+        with contextlib.ExitStack() as stack:  # all of them, even if one is still mapped
+            for region in self._regions:
+                stack.callback(region.unregister)
 
     def __enter__(self) -> KVCache:
         return self
@@ -180,14 +190,14 @@ class KVCache:
         layers: int | range | None,
         options: Options,
     ) -> Transfer:
-        if not (regions := self._regions):
+        if self._closed:
             raise ClosedError("the cache is closed")
         if getattr(peer, "_engine", None) is not self._engine:
             raise InvalidError("peer must come from connect() of this cache's engine")
         layers = _layer_range(layers, len(self._layout.layers))
         if options.get("request") is not None:
             options.setdefault("more", layers.stop < len(self._layout.layers))
-        plan, writes = self._plan(peer, options.get("timeout")), direction == lib.PYXFER_WRITE
+        plan, writes = self._plan(peer, options.get("timeout")), direction == WRITE
         here = _page_list(pages, "pages", plan.local.pages)
         there = _page_list(remote_pages, "remote_pages", plan.remote.pages)
         tokens = _token_range(
@@ -195,8 +205,9 @@ class KVCache:
         )
         target, size = (there, plan.remote.page_size) if writes else (here, plan.local.page_size)
         _check_distinct(target[tokens.start // size : -(-tokens.stop // size)])
-        grid = plan.grid(here, there, tokens, layers)
-        return peer._submit_grid(direction, *grid, regions, options)
+        table, rows, remote_rows = plan.grid(here, there, tokens, layers)
+        batch = grid_batch(table, uint64_array(rows, "pages"), uint64_array(remote_rows, "pages"))
+        return peer._submitter.submit(direction, batch, options, torch_gpus(self._regions))
 
     def _plan(self, peer: Peer, timeout: float | None) -> Plan:
         """Return the plan for the cache that the peer has now, which a restart changes."""
@@ -213,8 +224,13 @@ class KVCache:
         except NotFoundError:
             raise NotFoundError(f"{who} does not exist: that engine must make it first") from None
         record = bytearray(min(remote.nbytes, _MAX_RECORD))
-        with self._engine.register(record, access="local") as local:
+        local = self._engine.register(record, access="local")
+        try:
             peer.read(local, remote, 0, 0, len(record), timeout=timeout).wait()
+            local.unregister()
+        except BaseException:  # unlike a `with` block, this leaves Ctrl-C no gap
+            local.unregister()
+            raise
         try:
             plan = Plan(self._layout, _layout.decode(bytes(record)))
         except InvalidError as error:
@@ -224,7 +240,7 @@ class KVCache:
 
 
 def _page_list(pages: ArrayLike, what: str, count: int) -> NDArray[np.int64]:
-    numbers = np.frombuffer(ffi.buffer(uint64_array(pages, what)), np.uint64)
+    numbers: NDArray[np.uint64] = as_numpy(uint64_array(pages, what))
     if len(numbers) and numbers[worst := numbers.argmax()] >= count:
         raise OutOfRangeError(
             f"{what}[{worst}] is {numbers[worst]}, but that cache has pages 0 to {count - 1}"

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pyxfer._errors import InvalidError, InvalidTypeError
-from pyxfer._memory import Memory, describe
+from pyxfer._memory import describe
+from pyxfer._view import Memory
 
 _AXES = ("page", "token", "head", "dim", "kv")
 _VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 
-from pyxfer.metadata._location import REQUEST_TIMEOUT, Location
+from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings
 
 _EXPIRED = ("invalid auth token", "revision of auth store is old")
 _DENIED = ("user name is empty", "authentication failed", "permission denied")
@@ -19,7 +19,7 @@ def _base64(data: str | bytes) -> str:
 
 
 class Client:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: StoreSettings) -> None:
         self._location = location
         self._lease: str | None = None
         protocol = "https" if location.tls else "http"

@@ -10,13 +10,13 @@ from urllib.error import HTTPError
 from urllib.parse import quote, unquote
 from urllib.request import HTTPSHandler, Request, build_opener
 
-from pyxfer.metadata._location import REQUEST_TIMEOUT, Location
+from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings
 
 MAX_VALUE = 1 << 20  # what either server takes in one request
 
 
 class Client:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: StoreSettings) -> None:
         self._location = location
         self._roster_key = location.root + "roster"
         context = ssl.create_default_context(cafile=location.ca_file) if location.tls else None

@@ -1,11 +1,11 @@
 """The one thread that talks to an engine's store, so that nothing else waits on it unbounded."""
 
 import queue
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from pyxfer._threads import Daemon, Job
 
 T = TypeVar("T")
 
@@ -13,20 +13,23 @@ T = TypeVar("T")
 class Keeper:
     """Runs jobs in order, and `chore` whenever it is due. `chore` returns the next interval."""
 
-    def __init__(self, chore: Callable[[], float], interval: float) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._jobs = queue.SimpleQueue()
+    def __init__(self, interval: float) -> None:
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._busy_since: float | None = None
+        self._due = time.monotonic() + interval
         # A daemon, which an executor's threads are not: a hung store must not hold up the exit.
-        self.thread = threading.Thread(
-            target=self._run, args=(chore, interval), name="pyxfer-metadata", daemon=True
-        )
-        self.thread.start()
+        self.thread = Daemon("pyxfer-metadata")
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put((job, future))
-        return future
+    def start(self, chore: Callable[[], float]) -> None:
+        self.thread.start(lambda: self._run(chore))
+
+    def submit(self, function: Callable[[], T]) -> Job[T]:
+        self._jobs.put(job := Job(function))
+        return job
+
+    def run_chore_within(self, seconds: float) -> None:
+        """Only for jobs, since the thread does not wake for it."""
+        self._due = min(self._due, time.monotonic() + seconds)
 
     def stop(self) -> None:
         """End the thread after the jobs submitted so far."""
@@ -37,28 +40,19 @@ class Keeper:
         since = self._busy_since
         return 0 if since is None else time.monotonic() - since
 
-    def _run(self, chore: Callable[[], float], interval: float) -> None:
-        due = time.monotonic() + interval
+    def _run(self, chore: Callable[[], float]) -> None:
         while True:
             self._busy_since = None
             try:
-                item = self._jobs.get(timeout=max(due - time.monotonic(), 0))
+                job = self._jobs.get(timeout=max(self._due - time.monotonic(), 0))
             except queue.Empty:
                 self._busy_since = time.monotonic()
             else:
-                if item is None:
+                if job is None:
                     return
                 self._busy_since = time.monotonic()
-                _fulfil(*item)
-                del item  # a job may refer to an engine, which this thread must not keep alive
-            if time.monotonic() >= due:
+                job.run()
+                del job  # its error's traceback may come to refer to an engine
+            if time.monotonic() >= self._due:
                 interval = chore()
-                due = time.monotonic() + interval
-
-
-def _fulfil(job: Callable[[], T], future: Future[T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
+                self._due = time.monotonic() + interval

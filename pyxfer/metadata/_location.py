@@ -2,13 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Protocol
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pyxfer._extras import require
-from pyxfer.metadata import Store
+from pyxfer.metadata._backend import Backend, StoreSettings
 
 # Scheme: the kind of store, whether it uses TLS, and the default port.
 _SCHEMES = {
@@ -21,42 +19,8 @@ _SCHEMES = {
 }
 _FILES = ("ca_file", "cert_file", "key_file")
 
-REQUEST_TIMEOUT = 2.0  # for one request to one server
 
-
-class Backend(Store, Protocol):
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Location:
-    kind: str
-    tls: bool
-    endpoints: list[tuple[str, int]]
-    path: str
-    user: str
-    password: str = field(repr=False)
-    namespace: str
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
-
-    def __str__(self) -> str:
-        """The string without its credentials, for messages."""
-        hosts = ",".join(f"[{h}]:{p}" if ":" in h else f"{h}:{p}" for h, p in self.endpoints)
-        return f"{self.kind}{'s' * self.tls}://{hosts}{self.path}"
-
-    @property
-    def root(self) -> str:
-        return f"pyxfer/{quote(self.namespace, safe='')}/"
-
-    def key(self, name: str) -> str:
-        # Mooncake's HTTP server creates a key atomically only if it contains "rpc_meta".
-        return f"{self.root}rpc_meta/{quote(name, safe='', errors='replace')}"
-
-    def name(self, key: bytes) -> str:
-        return unquote(key[len(self.key("")) :])
-
+class Location(StoreSettings):
     def open(self) -> Backend:
         """Make the store's client, which connects when it is first used."""
         if self.kind != "http":

@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import os
 import random
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
 from typing import TypeVar
 
-import pyxfer
+from pyxfer import _errors as errors
 from pyxfer import _native
+from pyxfer._connection import Connection
+from pyxfer._core import Core
+from pyxfer._submit import EMPTY, WRITE, Submitter
+from pyxfer._threads import Job
 from pyxfer.metadata import Store
 from pyxfer.metadata._directory import Directory, is_address
 from pyxfer.metadata._keeper import Keeper
@@ -26,52 +29,68 @@ T = TypeVar("T")
 _log = logging.getLogger("pyxfer")
 
 _ANSWER_TIMEOUT = 2.0  # a name's holder that is silent this long counts as dead
-_PATIENCE = 0.25  # the wait for a lookup when there is an address to try without it
+_LOOKUP_WAIT = 0.25  # the wait for a lookup when there is an address to try without it
 _RELEASE_TIMEOUT = 1.0
+_FOLLOW_INTERVAL = 0.25  # between lookups of a name that a transfer waits to connect to
+_FOLLOW_RATE = 50  # such lookups a second, at most
+
+
+def join(
+    core: Core, store: Store, label: str, close_store: Callable[[], None] = lambda: None
+) -> Membership:
+    """Claim the engine's name in the store, and hold it until the engine closes."""
+    membership = Membership(core, store, label, close_store)
+    core.on_close.append(membership.close)
+    membership.start()
+    return membership
 
 
 class Membership(Directory):
     def __init__(
-        self,
-        engine: pyxfer.Engine,
-        store: Store,
-        label: str,
-        close_store: Callable[[], None] = lambda: None,
+        self, core: Core, store: Store, label: str, close_store: Callable[[], None]
     ) -> None:
-        super().__init__(engine)
-        report = engine.stats()
+        super().__init__(core)
+        report = core.report()
         settings = {setting["name"]: setting["value"] for setting in report["settings"]}
         self._timeout: float = settings["timeout"]
         self._ttl: float = settings["peer_timeout"]
-        self._own = Record(engine.name, engine.address, int(report["generation"]))
+        self._own = Record(core.name, core.address, int(report["generation"]))
         self._store, self._label, self._close_store = store, label, close_store
         # Where names are labels shaped like addresses, another engine may hold a label's port.
-        self.names_only = is_address(engine.name) and engine.name != engine.address
+        self.names_only = is_address(core.name) and core.name != core.address
         self._pid = os.getpid()
-        self._closed = threading.Event()
-        self._joined = False
+        self._closed = self._joined = False
         self._trouble: Exception | None = None  # why the last renewal failed
         self._addresses: dict[str, str] = {}  # as last looked up
-        self._lookups: weakref.WeakKeyDictionary[pyxfer.Peer, futures.Future[None]]
+        self._lookups: weakref.WeakKeyDictionary[Connection, Job[None]]
         self._lookups = weakref.WeakKeyDictionary()
-        self._dialled: weakref.WeakKeyDictionary[pyxfer.Peer, float] = weakref.WeakKeyDictionary()
-        self._keeper = Keeper(self._renew, self._ttl / 3)
-        try:
-            self._ask(self._claim, self._deadline(min(self._timeout, self._ttl)))
-        except BaseException:
-            self.close()
-            raise
+        self._recheck: Job[None] | None = None
+        self._renewal_due = time.monotonic() + self._ttl / 3
+        self._keeper = Keeper(self._ttl / 3)
+
+    def start(self) -> None:
+        self._keeper.start(self._maintain)
+        self._ask(self._claim, self._deadline(min(self._timeout, self._ttl)))
         self._joined = True
 
     def close(self) -> None:
-        if self._closed.is_set() or self._pid != os.getpid():  # the name is the parent's
-            return
-        self._closed.set()
-        self._keeper.submit(lambda: self._swap(self._own.encode(), None))
+        """Give the name up. If this is repeated, the thread ends before the second round."""
+        self._closed = True
+        # Not `_swap`: a job that is never run must not refer to this object, which holds it.
+        own = self._own
+        release = functools.partial(self._store.swap, own.name, own.encode(), None, self._ttl)
+        self._keeper.submit(release)
         self._keeper.submit(self._close_store)
         self._keeper.stop()
-        if self._joined and threading.current_thread() is not self._keeper.thread:
+        if self._joined:
             self._keeper.thread.join(_RELEASE_TIMEOUT)
+
+    def _maintain(self) -> float:
+        """The keeper's chore."""
+        if time.monotonic() >= self._renewal_due:
+            interval = self._renew()
+            self._renewal_due = time.monotonic() + interval
+        return min(self._follow_connecting(), self._renewal_due - time.monotonic())
 
     # The engine's own name. These run on the keeper's thread.
 
@@ -90,20 +109,20 @@ class Membership(Directory):
         try:
             holder = Record.decode(held)
         except NewerRecordError as error:
-            raise pyxfer.ExistsError(f"{self._label} has a record for {name!r}: {error}") from None
+            raise errors.ExistsError(f"{self._label} has a record for {name!r}: {error}") from None
         except ValueError as error:
             _log.warning("replacing the record for %r in %s: %s", name, self._label, error)
             return
         # After a restart on a fixed port, the engine that would answer there is this one.
         if holder.address != self._own.address and self._answering([holder], _ANSWER_TIMEOUT):
-            raise pyxfer.ExistsError(
+            raise errors.ExistsError(
                 f"the name {name!r} in {self._label} belongs to a running engine at "
                 f"{holder.address}: stop it, or choose another name or namespace"
             )
         _log.info("taking the name %r over from a dead engine at %s", name, holder.address)
 
     def _renew(self) -> float:
-        if self._joined and not self._closed.is_set():
+        if self._joined and not self._closed:
             trouble = None
             try:
                 if not self._store.renew(self._own.name, self._own.encode(), self._ttl):
@@ -123,27 +142,27 @@ class Membership(Directory):
 
     # Other engines' names.
 
-    def connect(self, name: str, timeout: float | None) -> pyxfer.Peer:
+    def connect(self, name: str, timeout: float | None) -> Connection:
         deadline = self._deadline(timeout)
         may_be_address = is_address(name) and not self.names_only
         if name in self._addresses or may_be_address:
-            brief = time.monotonic() + self._patience(timeout, 4 * _PATIENCE)
-            with contextlib.suppress(pyxfer.TimedOutError):
+            brief = time.monotonic() + self._lookup_wait(timeout, 4 * _LOOKUP_WAIT)
+            with contextlib.suppress(errors.TimedOutError):
                 self._ask(functools.partial(self._look_up, name), brief)
         else:
             self._ask(functools.partial(self._look_up, name), deadline)
+        now = time.monotonic()
         if address := self._addresses.get(name):
-            peer = self._engine._dial(address, name)
+            connection = Connection(self._core.handle, address, name)
         elif may_be_address:
-            return self._engine._dial(name, None)
+            return Connection(self._core.handle, name)
         else:
-            raise pyxfer.NotFoundError(
+            raise errors.NotFoundError(
                 f"{self._label} has no engine called {name!r}; if it is still starting, "
                 "call engine.wait_for_peers() first"
             )
-        self._dialled[peer] = time.monotonic()
-        peer._refresh = functools.partial(self._refresh, name)
-        return peer
+        connection.refresh, connection.looked_up = self._refresh, now
+        return connection
 
     def peers(self, timeout: float | None) -> list[str]:
         return sorted(set(self._ask(self._store.names, self._deadline(timeout))) - {self._own.name})
@@ -163,15 +182,15 @@ class Membership(Directory):
                 if wanted is None:
                     listed = set(self._ask(self._store.names, deadline)) - {self._own.name}
                 records = list(self._records(listed - found, deadline))
-            except pyxfer.TimedOutError as error:
-                outage = f"; {error}" if self._ailing() or not listed else ""
+            except errors.TimedOutError as error:
+                outage = f"; {error}" if self._is_failing() or not listed else ""
                 break
             # A record outlives a killed engine, so only an answer counts.
             found |= self._answering(records, min(_ANSWER_TIMEOUT, deadline - time.monotonic()))
             if len(found) >= count:
                 return sorted(found)
         missing = ", ".join(map(repr, sorted(listed - found)[:20]))
-        raise pyxfer.TimedOutError(
+        raise errors.TimedOutError(
             f"{len(found)} of {count} peers answered in time"
             + (missing and f"; not listed, or silent: {missing}")
             + outage
@@ -180,29 +199,51 @@ class Membership(Directory):
     def _records(self, names: set[str], deadline: float) -> Iterator[Record]:
         """One unreadable record must not keep a whole cluster waiting."""
         for name in names:
-            with contextlib.suppress(pyxfer.InvalidError):
+            with contextlib.suppress(errors.InvalidError):
                 if record := self._ask(functools.partial(self._look_up, name), deadline):
                     yield record
 
-    def _refresh(self, name: str, peer: pyxfer.Peer, timeout: float | None) -> float | None:
+    def _refresh(self, connection: Connection, timeout: float | None) -> float | None:
         """Before a transfer reconnects, see whether its peer has moved. Return the time left."""
-        if peer.connected or self._closed.is_set() or self._pid != os.getpid():
+        if connection.connected or self._closed:
             return timeout
-        started, patience = time.monotonic(), self._patience(timeout, _PATIENCE)
-        if started < self._dialled.pop(peer, 0) + _PATIENCE:  # connect() has just looked it up
-            return timeout
-        lookup = self._lookups.get(peer)
-        if not lookup or lookup.done():
-
-            def follow() -> None:
-                # Kept in the future, an exception's traceback would keep the peer alive for ever.
-                with contextlib.suppress(Exception):
-                    if record := self._look_up(name):
-                        peer._set_address(record.address)
-
-            lookup = self._lookups[peer] = self._keeper.submit(follow)
-        futures.wait([lookup], patience)
+        started, wait = time.monotonic(), self._lookup_wait(timeout, _LOOKUP_WAIT)
+        looked_up, connection.looked_up = connection.looked_up, -math.inf
+        if started > looked_up + _LOOKUP_WAIT:
+            lookup = self._lookups.get(connection)
+            if not lookup or lookup.done:
+                lookup = self._keeper.submit(functools.partial(self._follow, [connection]))
+                self._lookups[connection] = lookup
+            lookup.wait(wait)
+        if not self._recheck or self._recheck.done:
+            soon = functools.partial(self._keeper.run_chore_within, _FOLLOW_INTERVAL)
+            self._recheck = self._keeper.submit(soon)
         return timeout and max(timeout - (time.monotonic() - started), timeout / 2)
+
+    def _follow(self, connections: list[Connection]) -> None:
+        """Give connections to one name the address of its present holder."""
+        with contextlib.suppress(Exception):  # the last address stays
+            if record := self._look_up(str(connections[0].required_name)):
+                for connection in connections:
+                    with contextlib.suppress(errors.ClosedError):
+                        connection.set_address(record.address)
+
+    def _follow_connecting(self) -> float:
+        """Look up the names that transfers wait to connect to, and return when to do so again.
+
+        A silent address never fails, so only the store can tell that its engine was replaced.
+        """
+        waiting: dict[str | None, set[Connection]] = {}
+        for _, connection in self._core.running.transfers(
+            lambda connection: bool(connection.refresh) and not connection.connected
+        ):
+            waiting.setdefault(connection.required_name, set()).add(connection)
+        # In random order, so that each gets its turn even if a slow store cuts the round short.
+        end = time.monotonic() + _LOOKUP_WAIT
+        for connections in _jitter.sample(list(waiting.values()), len(waiting)):
+            if time.monotonic() < end and not self._closed:
+                self._follow(list(connections))
+        return max(_FOLLOW_INTERVAL, len(waiting) / _FOLLOW_RATE) if waiting else math.inf
 
     def _look_up(self, name: str) -> Record | None:
         held = self._store.get(name)
@@ -211,7 +252,7 @@ class Membership(Directory):
         try:
             record = Record.decode(held)
         except ValueError as error:
-            raise pyxfer.InvalidError(f"{self._label} has a record for {name!r}: {error}") from None
+            raise errors.InvalidError(f"{self._label} has a record for {name!r}: {error}") from None
         self._addresses[name] = record.address
         return record
 
@@ -221,16 +262,18 @@ class Membership(Directory):
         with contextlib.ExitStack() as stack:
             probes = {}
             for record in records:
-                with contextlib.suppress(pyxfer.InvalidError):
-                    peer = self._engine._dial(record.address, record.name)
-                    stack.callback(peer.close)
-                    probes[record.name] = peer.ping(timeout=max(timeout, 0.001))
+                with contextlib.suppress(errors.InvalidError):
+                    connection = Connection(self._core.handle, record.address, record.name)
+                    stack.callback(connection.close)
+                    probes[record.name] = Submitter(self, connection).submit(
+                        WRITE, EMPTY, {"timeout": max(timeout, 0.001)}
+                    )
             for name, probe in probes.items():
                 try:
                     probe.wait()
-                except (pyxfer.UnauthenticatedError, pyxfer.NoPathError):
-                    pass  # no friend of ours, but alive
-                except (pyxfer.RefusedError, pyxfer.TimedOutError, pyxfer.PeerLostError):
+                except (errors.UnauthenticatedError, errors.NoPathError):
+                    pass  # unusable for us, but alive
+                except (errors.RefusedError, errors.TimedOutError, errors.PeerLostError):
                     continue
                 names.add(name)
         return names
@@ -240,39 +283,39 @@ class Membership(Directory):
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + min(_native.deadline(timeout) or self._timeout, 1e9)
 
-    def _ailing(self) -> bool:
-        return bool(_is_outage(self._trouble)) or self._keeper.busy_for() > _PATIENCE
+    def _is_failing(self) -> bool:
+        return bool(_is_outage(self._trouble)) or self._keeper.busy_for() > _LOOKUP_WAIT
 
-    def _patience(self, timeout: float | None, most: float) -> float:
+    def _lookup_wait(self, timeout: float | None, most: float) -> float:
         """How long a caller that can do without the store may wait for it."""
-        return 0 if self._ailing() else min(most, (timeout or self._timeout) / 4)
+        return 0 if self._is_failing() else min(most, (timeout or self._timeout) / 4)
 
     def _attempts(self, deadline: float) -> Iterator[None]:
         """Yield at once, and then less and less often until the deadline."""
         pause = 0.02
         while True:
-            if self._pid != os.getpid() or self._closed.is_set():
-                raise pyxfer.ClosedError("the engine is closed")
+            if self._pid != os.getpid() or self._closed:
+                raise errors.ClosedError("the engine is closed")
             yield
-            self._closed.wait(min(pause, deadline - time.monotonic()))
+            time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             if time.monotonic() >= deadline:
                 return
             pause = min(pause * 1.5, 0.5)
 
-    def _ask(self, job: Callable[[], T], deadline: float) -> T:
+    def _ask(self, function: Callable[[], T], deadline: float) -> T:
         """Run a job on the keeper's thread, again after each outage until the deadline."""
         cause: BaseException | None = self._trouble if _is_outage(self._trouble) else None
         for _ in self._attempts(deadline):
-            future = self._keeper.submit(job)
-            if not futures.wait([future], max(deadline - time.monotonic(), 0)).done:
-                future.cancel()
+            job = self._keeper.submit(function)
+            if not job.wait(deadline - time.monotonic()):
+                job.cancel()
                 break
-            cause = future.exception()
+            cause = job.error
             if isinstance(cause, PermissionError):
-                raise pyxfer.UnauthenticatedError(f"{self._label} refused the login: {cause}")
+                raise errors.UnauthenticatedError(f"{self._label} refused the login: {cause}")
             if not _is_outage(cause):
-                return future.result()
-        raise pyxfer.TimedOutError(
+                return job.result()
+        raise errors.TimedOutError(
             f"the metadata store {self._label} did not answer in time"
             + (f": {cause}" if cause else "")
         )
@@ -280,7 +323,7 @@ class Membership(Directory):
 
 def _is_outage(error: BaseException | None) -> bool | None:
     """Whether the store failed, rather than gave an unwelcome answer. None for no error."""
-    return None if error is None else not isinstance(error, pyxfer.Error)
+    return None if error is None else not isinstance(error, errors.Error)
 
 
 _jitter = random.SystemRandom()  # the host program's own sequence is left alone

@@ -7,7 +7,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from pyxfer.metadata._location import REQUEST_TIMEOUT, Location
+from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings
 
 # The arguments are the old and the new record, each after a "+" or else empty, and milliseconds.
 _SWAP = """
@@ -21,7 +21,7 @@ _DENIED = (redis.exceptions.AuthenticationError, redis.exceptions.NoPermissionEr
 
 
 class Client:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: StoreSettings) -> None:
         self._location = location
         ((host, port),) = location.endpoints
         self._client = redis.Redis(

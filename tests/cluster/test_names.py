@@ -2,8 +2,10 @@
 
 import gc
 import os
+import socket
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,8 @@ import pytest
 import pyxfer
 from cluster import stores
 from cluster.stores import DictStore, reaches
-from harness import eventually
+from harness import PATIENCE, eventually
+from pyxfer.compat.mooncake import TransferEngine
 from pyxfer.metadata._location import parse
 
 
@@ -67,9 +70,57 @@ def test_a_dead_holder_is_replaced_and_found_again(url, member, make_node):
     a.deliver(peer, b)
 
 
-def test_a_stranger_at_the_holders_address_is_not_the_holder(url, member):
-    client, stranger = parse(url).open(), member("stranger", None).engine
-    for name, address in ("b", stranger.address), ("c", "no address"):
+@pytest.mark.parametrize("start", ["transfer", "dropped transfer", "connect", "mooncake"])
+def test_a_transfer_that_connects_to_a_silent_holder_follows_its_replacement(url, stack, start):
+    def publish(address):
+        record = f'{{"version":1,"name":"b","address":"{address}","generation":"1"}}'
+        assert client.swap("b", client.get("b"), record.encode(), 60)
+
+    def by_mooncake():
+        engine = TransferEngine()
+        assert engine.initialize("127.0.0.1:1", url, "tcp", "") == 0
+        assert engine.transfer_sync_write("b", ours.ctypes.data, theirs.ctypes.data, 8) == 0
+        assert theirs.all()
+
+    def by_dropped_transfer():
+        a.connect("b", wait=False).notify(b"hello")
+        assert b.next_notification(PATIENCE).data == b"hello"
+
+    client, ours, theirs = parse(url).open(), np.ones(8, np.uint8), np.zeros(8, np.uint8)
+    stack.callback(client.close)
+    a = stack.enter_context(pyxfer.Engine("a", metadata=url, peer_timeout=600))
+    (b := stack.enter_context(pyxfer.Engine("b"))).register(theirs)
+    starts = {
+        "transfer": lambda: a.connect("b", wait=False).ping().wait(),
+        "dropped transfer": by_dropped_transfer,
+        "connect": lambda: a.connect("b"),
+        "mooncake": by_mooncake,
+    }
+    with ThreadPoolExecutor(1) as pool, socket.create_server(("127.0.0.1", 0)) as silent:
+        publish(f"127.0.0.1:{silent.getsockname()[1]}")
+        outcome = pool.submit(starts[start])
+        silent.settimeout(PATIENCE)
+        with silent.accept()[0]:
+            time.sleep(0.1)  # past the lookup that precedes a transfer
+            publish(b.address)
+            outcome.result(PATIENCE)
+
+
+def test_a_peer_without_transfers_is_not_looked_up(member):
+    store, lookups = DictStore(), []
+    a, b = member("a", store, peer_timeout=0.6), member("b", store)
+    peer = a.engine.connect("b")
+    b.engine.close()
+    eventually(lambda: not reaches(peer) and store.names() == ["a"])
+    a.engine.peers()  # the lookups so far are over
+    store.get = lambda name, get=store.get: lookups.append(name) or get(name)
+    time.sleep(0.6)
+    assert "b" not in lookups
+
+
+def test_another_engine_at_the_holders_address_is_not_the_holder(url, member):
+    client, other = parse(url).open(), member("other", None).engine
+    for name, address in ("b", other.address), ("c", "no address"):
         record = f'{{"version":1,"name":"{name}","address":"{address}","generation":"1"}}'
         assert client.swap(name, None, record.encode(), 60)
     assert client.swap("d", None, b"rubbish", 60)
@@ -151,7 +202,7 @@ def test_a_store_of_the_users_own(member):
         member("c", {})
 
 
-def test_a_label_is_never_dialled_as_an_address(member):
+def test_a_label_is_never_taken_for_an_address(member):
     a, bystander = member("127.0.0.1:1", DictStore()), member("bystander", None)
     with pytest.raises(pyxfer.NotFoundError):
         a.engine.connect(bystander.engine.address)

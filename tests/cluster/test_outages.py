@@ -144,7 +144,7 @@ def test_any_bad_reply_leads_to_the_next_etcd_member(body, missing, tmp_path, st
     assert client.renew("a", b"record", 60)
 
 
-def test_a_redis_that_was_demoted_is_dialled_anew(tmp_path, stack):
+def test_a_redis_that_was_demoted_is_connected_to_anew(tmp_path, stack):
     """After a failover, its host name leads to the new primary."""
     server = stack.enter_context(stores.redis(tmp_path))
     client, admin = parse(server.url).open(), redis.Redis("127.0.0.1", server.port)

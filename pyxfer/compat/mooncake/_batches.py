@@ -1,46 +1,34 @@
 """Mooncake's ways to spell a batch, as the C library's lists and grids."""
 
-from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyxfer._native import ffi, lib
+from pyxfer._arrays import as_numpy, uint64_array
+from pyxfer._errors import InvalidError
+from pyxfer._submit import Batch, grid_batch, list_batch
 
 Numbers = Sequence[int] | NDArray[np.integer[Any]]
-
-_LIST, _GRID = ffi.typeof("pyxfer_list *"), ffi.typeof("pyxfer_grid *")
-_WORDS, _FIELDS = ffi.typeof("uint64_t[]"), ffi.typeof("pyxfer_field[]")
-
-
-class Batch(NamedTuple):
-    submit: Any  # pyxfer_submit_list or pyxfer_submit_grid
-    description: Any
-    nbytes: int
-    columns: tuple[Any, ...]  # what `description` points into
+SizedBatch = tuple[Batch, int]  # with its bytes, on which the deadline depends
 
 
 class MalformedError(ValueError):
     """A batch that Mooncake answers with an error code, where it raises for other mistakes."""
 
 
-def words(values: Numbers) -> "array[int] | NDArray[np.uint64]":
-    """Return addresses or lengths as 64-bit words; TypeError for negatives and floats."""
-    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu":
-        if values.dtype.kind == "i" and values.size and values.min() < 0:
-            raise TypeError("addresses and lengths cannot be negative")
-        return np.ascontiguousarray(values, np.uint64)
-    column = array("L")  # "Q" has the same width, but converts at a third of the speed
+def words(values: Any) -> Any:
+    """Any iterable of addresses or lengths as a C array. Mooncake raises a plain TypeError."""
+    if type(values) is not list and not (type(values) is np.ndarray and values.dtype.kind in "iu"):
+        values = list(values)
     try:
-        column.fromlist(values if type(values) is list else list(values))
-    except OverflowError:
-        raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
-    return column
+        return uint64_array(values, "a list of addresses or lengths")
+    except InvalidError as error:
+        raise TypeError(str(error)) from None
 
 
-def from_lists(local: Numbers, remote: Numbers, lengths: Numbers) -> Batch:
+def from_lists(local: Numbers, remote: Numbers, lengths: Numbers) -> SizedBatch:
     count = len(lengths)
     if not len(local) == len(remote) == count:
         raise MalformedError(_unequal(local, remote, lengths))
@@ -51,11 +39,11 @@ def from_lists(local: Numbers, remote: Numbers, lengths: Numbers) -> Batch:
         and lengths[0] is lengths[-1]
         and lengths.count(lengths[0]) == count
     ):
-        return _list(words(local), words(remote), None, words(lengths[:1])[0])
-    return _list(words(local), words(remote), words(lengths))
+        return _list(local, remote, words(lengths[:1])[0])
+    return _list(local, remote, lengths)
 
 
-def from_arrays(local: Any, remote: Any, lengths: Any) -> Batch:
+def from_arrays(local: Any, remote: Any, lengths: Any) -> SizedBatch:
     local = _table("buffers", local)
     remote = _table("peer_buffer_addresses", remote)
     lengths = _table("lengths", lengths)
@@ -64,7 +52,7 @@ def from_arrays(local: Any, remote: Any, lengths: Any) -> Batch:
     return _list(local, remote, lengths)
 
 
-def from_pages(local_pages: Any, remote_pages: Any, fields: Any) -> Batch:
+def from_pages(local_pages: Any, remote_pages: Any, fields: Any) -> SizedBatch:
     local, remote = _table("src_pages", local_pages), _table("dst_pages", remote_pages)
     rows = _table("fields", fields, width=5)
     if len(local) != len(remote):
@@ -75,13 +63,7 @@ def from_pages(local_pages: Any, remote_pages: Any, fields: Any) -> Batch:
         raise ValueError("each field needs a length above 0, and strides of 0 or more")
     table = np.zeros((len(rows), 7), np.uint64)  # region keys stay 0: addresses are absolute
     table[:, [1, 2, 4, 5, 6]] = rows
-    columns = (
-        ffi.from_buffer(_FIELDS, table),
-        ffi.from_buffer(_WORDS, local),
-        ffi.from_buffer(_WORDS, remote),
-    )
-    grid = ffi.new(_GRID, (ffi.sizeof(_GRID.item), len(rows), columns[0], len(local), *columns[1:]))
-    return Batch(lib.pyxfer_submit_grid, grid, int(rows[:, 4].sum()) * len(local), columns)
+    return grid_batch(table, words(local), words(remote)), int(rows[:, 4].sum()) * len(local)
 
 
 def from_scatter(
@@ -92,7 +74,7 @@ def from_scatter(
     local_offsets: Sequence[Numbers],
     remote_offsets: Sequence[Numbers],
     lengths: Sequence[Numbers],
-) -> Batch:
+) -> SizedBatch:
     """Flatten pairs of buffers, each with its own pieces."""
     counts = [len(row) for row in lengths]
     sizes = _joined(lengths)
@@ -100,7 +82,7 @@ def from_scatter(
     def addresses(bases: Numbers, capacities: Numbers, rows: Sequence[Numbers]) -> Any:
         if not len(bases) == len(capacities) == len(counts) or list(map(len, rows)) != counts:
             raise MalformedError("the lists of a scatter transfer differ in length")
-        base, capacity = (np.repeat(words(values), counts) for values in (bases, capacities))
+        base, capacity = (np.repeat(as_numpy(words(one)), counts) for one in (bases, capacities))
         offsets = _joined(rows)
         if ((offsets > capacity) | (sizes > capacity - offsets) | (base > ~capacity)).any():
             raise MalformedError("a piece of a scatter transfer lies outside its buffer")
@@ -111,19 +93,16 @@ def from_scatter(
 
 
 def _joined(rows: Sequence[Numbers]) -> NDArray[np.uint64]:
-    return np.concatenate([np.empty(0, np.uint64), *map(words, rows)])
+    return np.concatenate([np.empty(0, np.uint64), *(as_numpy(words(row)) for row in rows)])
 
 
-def _list(local: Any, remote: Any, lengths: Any, length: int = 0) -> Batch:
-    count = len(local)
-    columns = (
-        ffi.from_buffer(_WORDS, local),
-        ffi.from_buffer(_WORDS, remote),
-        ffi.NULL if lengths is None else ffi.from_buffer(_WORDS, lengths),
-    )
-    nbytes = count * length if lengths is None else int(np.frombuffer(lengths, np.uint64).sum())
-    pieces = ffi.new(_LIST, (ffi.sizeof(_LIST.item), 0, 0, count, *columns, length))
-    return Batch(lib.pyxfer_submit_list, pieces, nbytes, columns)
+def _list(local: Any, remote: Any, lengths: Any) -> SizedBatch:
+    """`lengths` is a column like the others, or one int for all pieces."""
+    if isinstance(lengths, int):
+        nbytes = len(local) * lengths
+    else:
+        nbytes = int(as_numpy(lengths := words(lengths)).sum())
+    return list_batch(0, 0, words(local), words(remote), lengths), nbytes
 
 
 def _table(name: str, buffer: Any, width: int | None = None) -> NDArray[np.uint64]:

@@ -1,5 +1,6 @@
 """`TransferEngine`: its start, and its calls about peers."""
 
+import functools
 import json
 from typing import NoReturn
 
@@ -69,10 +70,15 @@ class TransferEngine(Regions, Transfers):
 
     def get_notifies(self) -> list[TransferNotify]:
         """Return the notifications that have come, oldest first, without waiting."""
-        found, session = [], self._session
-        while session and (notification := session.engine.next_notification(0)):
-            found.append(_types.unpack(*notification))
-        return found
+        if not (session := self._session):
+            return []
+        inbox, taken = session.engine._core.inbox, list[pyxfer.Notification]()
+        try:
+            taken.extend(iter(functools.partial(inbox.take, 0), None))  # no gap for Ctrl-C
+            return [_types.unpack(sender, data) for sender, data in taken]
+        except BaseException:
+            inbox.put_back(taken)
+            raise
 
     @coded(-1, _PROBE_CODES)
     def send_probe(self, peer_server_name: str) -> int:

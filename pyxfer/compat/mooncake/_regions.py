@@ -35,7 +35,7 @@ class Regions(Base):
     def _register_all(self, addresses: Numbers, lengths: Numbers, access: str | None) -> int:
         if len(addresses) != len(lengths):
             raise MalformedError(f"there are {len(addresses)} addresses and {len(lengths)} lengths")
-        ranges = zip(words(addresses).tolist(), words(lengths).tolist(), strict=True)
+        ranges = zip(words(addresses), words(lengths), strict=True)
         added: dict[int, pyxfer.Region] = {}
         with self._lock:
             try:
@@ -49,7 +49,7 @@ class Regions(Base):
         return 0
 
     def _unregister_all(self, addresses: Numbers) -> int:
-        starts = dict.fromkeys(words(addresses).tolist())
+        starts = dict.fromkeys(words(addresses))
         still_mapped = None
         with self._lock:
             for address in starts:
@@ -57,9 +57,10 @@ class Regions(Base):
                     raise pyxfer.NotFoundError(f"no registered region starts at {address:#x}")
             for address in starts:
                 try:
-                    self._regions.pop(address).unregister()
+                    self._regions[address].unregister()
                 except pyxfer.StillMappedError as error:  # it is unregistered all the same
                     still_mapped = error
+                del self._regions[address]
         if still_mapped:
             raise still_mapped
         return 0
@@ -101,6 +102,8 @@ class Regions(Base):
         try:
             self._register_all([address], [len(memory)], "read-write")
         except BaseException:
+            if self._regions.get(address):
+                self._unregister_all([address])
             del self._managed[address]
             raise
         return address
@@ -115,7 +118,7 @@ class Regions(Base):
     def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
         """Copy to host memory of this process."""
         data = _types.as_bytes(data)
-        address, length = words([address, length]).tolist()
+        address, length = words([address, length])
         if length > len(data) or (length and not address):
             raise MalformedError(f"cannot copy {length} of {len(data)} bytes to {address:#x}")
         ctypes.memmove(address, data, length)
@@ -123,5 +126,5 @@ class Regions(Base):
 
     def read_bytes_from_buffer(self, address: int, length: int, /) -> bytes:
         """Copy from host memory of this process."""
-        address, length = words([address, length]).tolist()
+        address, length = words([address, length])
         return bytes(ffi.unpack(ffi.cast("char *", address), length)) if length else b""

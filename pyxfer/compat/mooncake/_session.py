@@ -3,22 +3,32 @@
 import os
 import random
 import socket
-import struct
 from typing import Any
 
 import pyxfer
 from pyxfer import _native
-from pyxfer._frame import HANDLE, Frame, PieceFrame, pack_piece
-from pyxfer._native import PENDING, SLICE, ffi, lib
+from pyxfer._native import SIGNAL_INTERVAL, lib
+from pyxfer._options import Options
+from pyxfer._submit import WRITE, Submitter
 from pyxfer.compat import _config
 from pyxfer.compat._config import log, number, variable
-from pyxfer.compat.mooncake._batches import Batch
+from pyxfer.compat.mooncake._batches import SizedBatch
 
-_submit_grid = lib.pyxfer_submit_grid
-
-_SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
+SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
 _SWEEP_AT = 64  # peers
 _PORT_TRIES = 500
+
+
+class Target:
+    """A peer, with a submitter for each of Mooncake's two kinds of call."""
+
+    __slots__ = ("asynchronous", "blocking", "peer")
+
+    def __init__(self, peer: pyxfer.Peer) -> None:
+        engine, connection, flags = peer._engine, peer._connection, lib.PYXFER_ALLOW_UNREGISTERED
+        self.peer = peer
+        self.blocking = Submitter(engine, connection, flags, blocks=True)
+        self.asynchronous = Submitter(engine, connection, flags)
 
 
 class Session:
@@ -31,114 +41,68 @@ class Session:
         report = self.engine.stats()
         _explain_protocol(protocol, report)
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
-        self._peers: dict[str, pyxfer.Peer] = {}
+        self.targets: dict[str, Target] = {}
         self._sweep_at = _SWEEP_AT
-        self._spare_frames: list[PieceFrame] = []  # one for each thread that ever overlapped
 
-    def peer(self, target: str) -> pyxfer.Peer:
-        """Return the peer, without waiting for a connection, so that a frozen one holds no lock."""
-        peer = self._peers.get(target)
-        if peer is None:
-            if not isinstance(target, str):
-                raise TypeError(f"a peer's name must be a str, not {type(target).__name__}")
-            if len(self._peers) >= self._sweep_at:
-                self._sweep()
-            name = target
-            if not self._named:
-                host, port = _config.split_address(target, needs_port=True)
-                name = _config.join_address(host, self._default_port if port is None else port)
-            peer = self.engine.connect(name, timeout=self.connect_timeout, wait=False)
-            return self._peers.setdefault(target, peer)
-        if peer._refresh:
-            peer._refresh(peer, None)
-        return peer
+    def target(self, session_id: str) -> Target:
+        """This waits for no connection, so a frozen peer holds no lock."""
+        if target := self.targets.get(session_id):
+            return target
+        if not isinstance(session_id, str):
+            raise TypeError(f"a peer's name must be a str, not {type(session_id).__name__}")
+        if len(self.targets) >= self._sweep_at:
+            self._sweep()
+        name = session_id
+        if not self._named:
+            host, port = _config.split_address(session_id, needs_port=True)
+            name = _config.join_address(host, self._default_port if port is None else port)
+        peer = self.engine.connect(name, timeout=self.connect_timeout, wait=False)
+        return self.targets.setdefault(session_id, Target(peer))
+
+    def peer(self, session_id: str) -> pyxfer.Peer:
+        return self.target(session_id).peer
 
     def _sweep(self) -> None:
         """Forget the peers that are gone. A transfer under way keeps its own alive."""
-        for target, peer in self._peers.copy().items():
-            if not peer.connected:
-                self._peers.pop(target, None)
-        self._sweep_at = max(2 * len(self._peers), _SWEEP_AT)
+        for session_id, target in self.targets.copy().items():
+            if not target.peer.connected:
+                self.targets.pop(session_id, None)
+        self._sweep_at = max(2 * len(self.targets), _SWEEP_AT)
 
-    def move(self, target: str, direction: int, local: int, remote: int, length: int) -> int:
-        """Move one piece and return 0 or -1. This is the path of small transfers: keep it short."""
-        try:
-            frame = self._spare_frames.pop()
-        except IndexError:
-            frame = PieceFrame(lib.PYXFER_ALLOW_UNREGISTERED, self._timeout, SLICE)
-        words, options = frame.words, frame.options
-        try:
-            peer = self._peers.get(target)
-            if peer is None or self._named:
-                peer = self.peer(target)
-            pack_piece(words, 0, 0, local, 0, remote, length)
-            if length > _SMALL:
-                options = (_longer := self._new_frame(length, SLICE)).options
-            status = _submit_grid(peer._handle, direction, frame.grid, options, frame.out)
-            if status or words[HANDLE]:
-                _finish(status, frame.out[0])
-            return 0
-        except struct.error:
-            raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
-        except pyxfer.Error as error:
-            return failed(target, direction, error)
-        finally:
-            if words[HANDLE]:
-                lib.pyxfer_transfer_free(frame.out[0])  # after Ctrl-C this cancels
-            else:
-                self._spare_frames.append(frame)
+    def options(self, nbytes: int) -> Options:
+        return {"timeout": min(self._timeout + nbytes * 1e-9, 1e9)} if nbytes > SMALL else {}
 
     def run(
         self,
-        target: str,
+        session_id: str,
         direction: int,
-        batch: Batch,
+        sized: SizedBatch,
         notification: bytes | None = None,
         stream: int | None = None,
     ) -> None:
-        """Move a batch, or raise. As a rule that is one C call, as each must retake the GIL."""
-        peer, frame = self.peer(target), self._new_frame(batch.nbytes, SLICE)
-        options, out = frame.options, frame.out
+        """Move a batch, or raise."""
+        batch, nbytes = sized
+        options = self.options(nbytes)
         if notification is not None:
-            options.notification = _kept = ffi.from_buffer(notification)
-            options.notification_length = len(notification)
+            options["notify"] = notification
         if stream is not None:
-            options.flags |= lib.PYXFER_AFTER_STREAM
-            options.after = _native.unsigned(stream, "stream_ptr")
-        try:
-            _finish(batch.submit(peer._handle, direction, batch.description, options, out), out[0])
-        finally:
-            if out[0]:
-                lib.pyxfer_transfer_free(out[0])
+            options["after"] = _native.unsigned(stream, "stream_ptr")
+        self.target(session_id).blocking.submit(direction, batch, options)
 
-    def start(self, target: str, direction: int, batch: Batch) -> pyxfer.Transfer:
-        peer, frame = self.peer(target), self._new_frame(batch.nbytes, 0)
-        if not peer.connected:
+    def start(self, session_id: str, direction: int, sized: SizedBatch) -> pyxfer.Transfer:
+        (batch, nbytes), target = sized, self.target(session_id)
+        if not target.peer.connected:
             # Mooncake refuses a submission to a closed port. A silent peer is left to the deadline.
-            probe = peer.ping()
+            probe = target.peer.ping()
             try:
-                probe.wait(SLICE)
+                probe.wait(SIGNAL_INTERVAL)
             finally:
                 probe.cancel()
-        _native.check(
-            batch.submit(peer._handle, direction, batch.description, frame.options, frame.out)
-        )
-        return pyxfer.Transfer(frame.out[0], self.engine, peer._handle)
-
-    def _new_frame(self, nbytes: int, wait: float) -> Frame:
-        return Frame(lib.PYXFER_ALLOW_UNREGISTERED, min(self._timeout + nbytes * 1e-9, 1e9), wait)
-
-
-def _finish(status: int, transfer: Any) -> None:
-    """Raise if a submission failed. If it gave a handle, wait for that, in slices for Ctrl-C."""
-    if transfer:
-        while (status := lib.pyxfer_wait(transfer, SLICE)) == PENDING:
-            pass
-    _native.check(status)
+        return target.asynchronous.submit(direction, batch, self.options(nbytes))
 
 
 def failed(target: str, direction: int, error: Exception) -> int:
-    verb = "write to" if direction == lib.PYXFER_WRITE else "read from"
+    verb = "write to" if direction == WRITE else "read from"
     log.error("a %s %r failed: %s", verb, target, error)
     return -1
 

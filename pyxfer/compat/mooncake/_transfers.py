@@ -2,25 +2,24 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyxfer
-from pyxfer._native import lib
+from pyxfer._submit import READ, WRITE
 from pyxfer.compat._config import log
 from pyxfer.compat.mooncake import _batches, _types
 from pyxfer.compat.mooncake._base import FAILURES, Base
 from pyxfer.compat.mooncake._batches import MalformedError, Numbers, words
-from pyxfer.compat.mooncake._session import failed
+from pyxfer.compat.mooncake._session import SMALL, failed
 from pyxfer.compat.mooncake._types import ScatterTransferTicket, TransferNotify, TransferOpcode
-
-_READ, _WRITE = lib.PYXFER_READ, lib.PYXFER_WRITE
 
 
 def _direction(opcode: TransferOpcode) -> int:
     if not isinstance(opcode, TransferOpcode):
         raise TypeError(f"opcode must be a TransferOpcode, not {type(opcode).__name__}")
-    return int(_WRITE if opcode is TransferOpcode.Write else _READ)
+    return WRITE if opcode is TransferOpcode.Write else READ
 
 
 # Most calls come as a write and a read. Each factory below makes one for a direction. The hints are
@@ -38,9 +37,16 @@ def _one(direction: int) -> Callable[..., int]:
         nic_hint: str = "",
     ) -> int:
         """Move one piece. 0 means that it can be read at the destination; else -1."""
-        if session := self._session:
-            return session.move(target_hostname, direction, buffer, peer_buffer_address, length)
-        return self._run(target_hostname, direction, _batches.from_lists, [], [], [])
+        try:  # the path of small transfers: keep it short
+            session = self._session or self._open
+            target = session.targets.get(target_hostname) or session.target(target_hostname)
+            options = session.options(length) if length > SMALL else None
+            target.blocking.submit(direction, (0, buffer, 0, peer_buffer_address, length), options)
+        except struct.error:
+            raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
+        except FAILURES as error:
+            return failed(target_hostname, direction, error)
+        return 0
 
     return transfer_sync
 
@@ -57,7 +63,7 @@ def _many(direction: int, convert: Any, *, wait: bool) -> Callable[..., int]:
     ) -> int:
         """Move a batch. A `sync` call gives 0 or -1, and an `async` one a batch id or 0."""
         go = self._run if wait else self._start
-        return go(target_hostname, direction, convert, buffers, peer_buffer_addresses, lengths)
+        return go(target_hostname, direction, convert, (buffers, peer_buffer_addresses, lengths))
 
     return batch_transfer
 
@@ -75,7 +81,7 @@ def _pages(direction: int) -> Callable[..., int]:
     ) -> int:
         """Move a piece for each field and pair of pages. `src` is the local side, in reads too."""
         grid = src_pages, dst_pages, fields
-        return self._run(target_hostname, direction, _batches.from_pages, *grid)
+        return self._run(target_hostname, direction, _batches.from_pages, grid)
 
     return batch_transfer_sync_pages
 
@@ -101,12 +107,13 @@ def _scatter(direction: int, *, wait: bool) -> Callable[..., ScatterTransferTick
         except FAILURES as error:
             failed(endpoint, direction, error)
             return ScatterTransferTicket(None)
-        ticket = ScatterTransferTicket(transfer)
-        if wait:
-            try:
+        try:
+            ticket = ScatterTransferTicket(transfer)
+            if wait:
                 ticket.drain(math.inf)
-            finally:
-                transfer.cancel()  # after Ctrl-C, the caller has its buffers back
+        except BaseException:
+            transfer.cancel()  # after Ctrl-C, the caller has its buffers back
+            raise
         return ticket
 
     return scatter_transfer
@@ -159,7 +166,7 @@ class Transfers(Base):
         self._ids = itertools.count(1)
 
     def _run(
-        self, target: str, direction: int, convert: Any, *columns: Any, notify: bytes | None = None
+        self, target: str, direction: int, convert: Any, columns: Any, notify: bytes | None = None
     ) -> int:
         try:
             self._open.run(target, direction, convert(*columns), notify)
@@ -167,33 +174,33 @@ class Transfers(Base):
             return failed(target, direction, error)
         return 0
 
-    def _start(self, target: str, direction: int, convert: Any, *columns: Any) -> int:
+    def _start(self, target: str, direction: int, convert: Any, columns: Any) -> int:
+        batch_id = next(self._ids)
         try:
-            transfer = self._open.start(target, direction, convert(*columns))
+            self._batches[batch_id] = self._open.start(target, direction, convert(*columns))
         except FAILURES as error:
             failed(target, direction, error)
             return 0
-        self._batches[batch_id := next(self._ids)] = transfer
         return batch_id
 
-    transfer_sync_write, transfer_sync_read = _one(_WRITE), _one(_READ)
-    batch_transfer_sync_write = _many(_WRITE, _batches.from_lists, wait=True)
-    batch_transfer_sync_read = _many(_READ, _batches.from_lists, wait=True)
-    batch_transfer_async_write = _many(_WRITE, _batches.from_lists, wait=False)
-    batch_transfer_async_read = _many(_READ, _batches.from_lists, wait=False)
-    batch_transfer_sync_write_arrays = _many(_WRITE, _batches.from_arrays, wait=True)
-    batch_transfer_sync_read_arrays = _many(_READ, _batches.from_arrays, wait=True)
-    batch_transfer_async_write_arrays = _many(_WRITE, _batches.from_arrays, wait=False)
-    batch_transfer_async_read_arrays = _many(_READ, _batches.from_arrays, wait=False)
-    batch_transfer_sync_write_pages = _pages(_WRITE)
-    batch_transfer_sync_read_pages = _pages(_READ)
-    submit_scatter_write = _scatter(_WRITE, wait=False)
-    submit_scatter_read = _scatter(_READ, wait=False)
-    scatter_transfer_sync_write_with_ticket = _scatter(_WRITE, wait=True)
-    scatter_transfer_sync_read_with_ticket = _scatter(_READ, wait=True)
-    transfer_write_on_cuda, transfer_read_on_cuda = _one_on_cuda(_WRITE), _one_on_cuda(_READ)
-    batch_transfer_write_on_cuda = _many_on_cuda(_WRITE)
-    batch_transfer_read_on_cuda = _many_on_cuda(_READ)
+    transfer_sync_write, transfer_sync_read = _one(WRITE), _one(READ)
+    batch_transfer_sync_write = _many(WRITE, _batches.from_lists, wait=True)
+    batch_transfer_sync_read = _many(READ, _batches.from_lists, wait=True)
+    batch_transfer_async_write = _many(WRITE, _batches.from_lists, wait=False)
+    batch_transfer_async_read = _many(READ, _batches.from_lists, wait=False)
+    batch_transfer_sync_write_arrays = _many(WRITE, _batches.from_arrays, wait=True)
+    batch_transfer_sync_read_arrays = _many(READ, _batches.from_arrays, wait=True)
+    batch_transfer_async_write_arrays = _many(WRITE, _batches.from_arrays, wait=False)
+    batch_transfer_async_read_arrays = _many(READ, _batches.from_arrays, wait=False)
+    batch_transfer_sync_write_pages = _pages(WRITE)
+    batch_transfer_sync_read_pages = _pages(READ)
+    submit_scatter_write = _scatter(WRITE, wait=False)
+    submit_scatter_read = _scatter(READ, wait=False)
+    scatter_transfer_sync_write_with_ticket = _scatter(WRITE, wait=True)
+    scatter_transfer_sync_read_with_ticket = _scatter(READ, wait=True)
+    transfer_write_on_cuda, transfer_read_on_cuda = _one_on_cuda(WRITE), _one_on_cuda(READ)
+    batch_transfer_write_on_cuda = _many_on_cuda(WRITE)
+    batch_transfer_read_on_cuda = _many_on_cuda(READ)
 
     def transfer_sync(
         self,
@@ -226,7 +233,7 @@ class Transfers(Base):
             reason = "a notification needs a batch; the native Peer.notify sends one alone"
             return failed(target_hostname, direction, MalformedError(reason))
         packed = None if notify is None else _types.pack(notify)
-        return self._run(target_hostname, direction, _batches.from_lists, *columns, notify=packed)
+        return self._run(target_hostname, direction, _batches.from_lists, columns, notify=packed)
 
     def transfer_submit_write(
         self,
@@ -238,7 +245,7 @@ class Transfers(Base):
         nic_hint: str = "",
     ) -> int:
         piece = [buffer], [peer_buffer_address], [length]
-        return self._start(target_hostname, _WRITE, _batches.from_lists, *piece)
+        return self._start(target_hostname, WRITE, _batches.from_lists, piece)
 
     def batch_transfer_async(
         self,
@@ -251,7 +258,7 @@ class Transfers(Base):
         nic_hint: str = "",
     ) -> int:
         columns = buffers, peer_buffer_addresses, lengths
-        return self._start(target_hostname, _direction(opcode), _batches.from_lists, *columns)
+        return self._start(target_hostname, _direction(opcode), _batches.from_lists, columns)
 
     def _status(self, batch_id: int, timeout: float | None) -> int:
         try:
@@ -271,5 +278,5 @@ class Transfers(Base):
 
     def get_batch_transfer_status(self, batch_ids: Numbers, /) -> int:
         """Wait until every one has ended. Return 0 if all succeeded, or else -1."""
-        statuses = {self._status(one, None) for one in dict.fromkeys(words(batch_ids).tolist())}
+        statuses = {self._status(one, None) for one in dict.fromkeys(words(batch_ids))}
         return 0 if statuses <= {1} else -1

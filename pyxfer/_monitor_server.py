@@ -1,0 +1,126 @@
+"""Sends this process's reports to `pyxfer top` and the Prometheus exporter.
+
+A process with an open engine listens on one abstract unix socket, and answers any process of the
+same user that connects. Its thread sleeps in between.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from pyxfer import _monitor
+from pyxfer._core import Core
+from pyxfer._extras import require
+from pyxfer._threads import Daemon
+
+if TYPE_CHECKING:
+    from pyxfer._exporter import Exporter
+
+_log = logging.getLogger("pyxfer")
+
+_lock = threading.RLock()  # the collector may close an engine inside any locked section
+_server: _Server | None = None
+
+
+def attach(core: Core) -> None:
+    """Report on an engine until it closes."""
+    global _server
+    core.on_close.append(lambda: _detach(core))
+    with _lock:
+        _monitor.open_engines.add(core)
+        if _server and not _server.stopped:
+            return
+        _server = None
+        try:
+            _server = _Server()
+            _server.start()
+        except BaseException as error:
+            if _server:
+                _server.stop()
+            if not isinstance(error, OSError | RuntimeError):  # out of descriptors or threads
+                raise
+            _log.warning("`pyxfer top` and Prometheus will not see this process: %s", error)
+
+
+def _detach(core: Core) -> None:
+    global _server
+    with _lock:
+        _monitor.open_engines.discard(core)
+        if _monitor.open_engines or not (server := _server):
+            return
+        server.stop()
+        _server = None
+    server.thread.join(_monitor.REPLY_TIMEOUT)
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.exporter: Exporter | None = None
+        if setting := os.environ.get("PYXFER_PROMETHEUS", "").strip():
+            require("prometheus_client", "prometheus", "PYXFER_PROMETHEUS")
+            from pyxfer import _exporter
+
+            self.exporter = _exporter.Exporter(setting)
+        self.stopped = False
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.thread = Daemon("pyxfer-monitor")
+        self._is_started = False
+
+    def start(self) -> None:
+        self.socket.bind(f"\0{_monitor.prefix()}{os.getpid()}-{os.urandom(8).hex()}")
+        self.socket.listen()
+        self.thread.start(self._run)
+        self._is_started = True
+
+    def stop(self) -> None:
+        self.stopped = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes accept()
+        if not self._is_started:
+            self.socket.close()
+
+    def _run(self) -> None:
+        while not self.stopped:
+            try:
+                self.socket.settimeout(self.exporter.start() if self.exporter else None)
+                self._answer(self.socket.accept()[0])
+            except TimeoutError:
+                pass
+            except OSError:  # stopped, out of descriptors, or the reader left
+                time.sleep(0 if self.stopped else 0.1)
+        self.socket.close()
+        if self.exporter:
+            self.exporter.stop()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with connection:
+            if _monitor.is_our_user(connection):
+                reply = {
+                    "pid": os.getpid(),
+                    "exporter": self.exporter and self.exporter.address,
+                    "time": time.monotonic(),
+                    "engines": _monitor.own_reports(),
+                }
+                connection.settimeout(_monitor.REPLY_TIMEOUT)
+                connection.sendall(json.dumps(reply).encode())
+
+
+def _forget_parent() -> None:
+    """A forked child has neither the engines nor the threads, and must not hold their sockets."""
+    global _lock, _server
+    if _server:
+        _server.socket.close()
+        if _server.exporter:
+            _server.exporter.abandon()
+    _lock, _server = threading.RLock(), None
+    _monitor.open_engines.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,150 @@
+"""The one path by which a transfer starts, from `Peer`, `KVCache` and `pyxfer.compat`."""
+
+import struct
+from array import array
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from pyxfer import _native
+from pyxfer._connection import Connection
+from pyxfer._core import HasCore
+from pyxfer._native import NULL, SIGNAL_INTERVAL, ffi, lib
+from pyxfer._options import Options, fill
+from pyxfer._transfer import Succeeded, Transfer, adopt
+
+READ: int = lib.PYXFER_READ
+WRITE: int = lib.PYXFER_WRITE
+
+#: Local key, local offset, remote key, remote offset and length. A key of 0 makes an offset an
+#: absolute address. A number that is no uint64_t makes `submit` raise `struct.error`.
+Piece = tuple[int, int, int, int, int]
+
+_LIST, _LIST_SIZE = ffi.typeof("pyxfer_list *"), ffi.sizeof("pyxfer_list")
+_GRID, _GRID_SIZE = ffi.typeof("pyxfer_grid *"), ffi.sizeof("pyxfer_grid")
+_FIELDS = ffi.typeof("pyxfer_field[]")
+_submit_grid = lib.pyxfer_submit_grid
+_pack_field = struct.Struct("2Q 8x 2Q 8x Q").pack_into  # a pyxfer_field with no strides
+_ZERO, _HANDLE = 7, 8  # positions in `_Arguments.words`, after the field
+
+
+class Batch(NamedTuple):
+    """A list or a grid, ready for C. It can be submitted any number of times."""
+
+    function: Any
+    description: Any
+    arrays: tuple[Any, ...]  # what `description` points into
+
+
+def list_batch(local: int, remote: int, here: Any, there: Any, lengths: Any) -> Batch:
+    """From two region keys, and equally long results of `uint64_array`. `lengths` may be an int."""
+    lengths, length = (NULL, lengths) if isinstance(lengths, int) else (lengths, 0)
+    members = _LIST_SIZE, local, remote, len(here), here, there, lengths, length
+    return Batch(lib.pyxfer_submit_list, ffi.new(_LIST, members), members)
+
+
+def grid_batch(table: Any, here: Any, there: Any) -> Batch:
+    """From a buffer of pyxfer_field rows, and two equally long results of `uint64_array`."""
+    fields = ffi.from_buffer(_FIELDS, table)
+    members = _GRID_SIZE, len(fields), fields, len(here), here, there
+    return Batch(_submit_grid, ffi.new(_GRID, members), members)
+
+
+#: No bytes: one round trip.
+EMPTY = list_batch(0, 0, ffi.new("uint64_t[]", 0), ffi.new("uint64_t[]", 0), 0)
+
+
+class _Arguments:
+    """The C structs of one call. They cost as much to make as a small transfer does to run."""
+
+    __slots__ = ("defaults", "grid", "options", "options_bytes", "out", "result", "words")
+
+    def __init__(self, flags: int, wait: float) -> None:
+        info = _native.struct("pyxfer_transfer_info")
+        self.result = ffi.buffer(info)  # describes a transfer that succeeded within the call
+        self.options = options = _native.struct("pyxfer_transfer_options")
+        options.flags, options.wait, options.result = flags, wait, info
+        self.options_bytes = ffi.buffer(options)
+        self.defaults = self.options_bytes[:]
+        # A grid of one piece: filling that in again beats passing cffi five more numbers.
+        self.words = array("L", [0] * (_HANDLE + 1))
+        start = ffi.cast("uint64_t *", self.words.buffer_info()[0])
+        field, zero = ffi.cast("pyxfer_field *", start), start + _ZERO
+        self.grid = ffi.new(_GRID, (_GRID_SIZE, 1, field, 1, zero, zero))
+        self.out = ffi.cast("pyxfer_transfer **", start + _HANDLE)
+
+
+class Submitter:
+    """Starts transfers on one connection.
+
+    flags: pyxfer_transfer_flag bits for every transfer.
+    blocks: `submit` returns only after success, or raises. As a rule that is one C call.
+    """
+
+    __slots__ = ("_blocks", "_connection", "_engine", "_flags", "_handle", "_spare")
+
+    def __init__(
+        self, engine: HasCore, connection: Connection, flags: int = 0, blocks: bool = False
+    ) -> None:
+        self._engine, self._connection, self._handle = engine, connection, connection.handle
+        self._flags, self._blocks = flags, blocks
+        self._spare: list[_Arguments] = []  # at most one for each thread that ever overlapped
+
+    def submit(
+        self,
+        direction: int,
+        batch: Piece | Batch,
+        options: Options | None = None,
+        gpus: Collection[Any] = (),
+    ) -> Transfer:
+        """`gpus` are torch's devices under the local memory. An interrupt cancels the transfer.
+
+        Each line here is a measurable part of a small transfer's time.
+        """
+        if self._connection.refresh:
+            options = self._refresh(options or {})
+        try:
+            arguments = self._spare.pop()
+        except IndexError:
+            arguments = _Arguments(self._flags, SIGNAL_INTERVAL if self._blocks else 0)
+        words = arguments.words
+        if type(batch) is Batch:
+            function, description, _ = batch
+        else:
+            local, here, remote, there, length = batch  # type: ignore[misc]
+            _pack_field(words, 0, local, here, remote, there, length)
+            function, description = _submit_grid, arguments.grid
+        if options or gpus:
+            _notification = fill(arguments.options, gpus, **options or {})
+        try:
+            status = function(
+                self._handle, direction, description, arguments.options, arguments.out
+            )
+            if status:
+                raise _native.error(status)
+            if options or gpus:
+                arguments.options_bytes[:] = arguments.defaults
+            transfer: Transfer
+            if words[_HANDLE]:
+                transfer = adopt(Transfer, arguments.out, self._engine, self._connection)
+                if self._blocks:
+                    try:
+                        transfer.wait()
+                    except BaseException:
+                        transfer.cancel()
+                        raise
+            else:
+                transfer = Succeeded()
+                transfer._engine, transfer._connection = self._engine, self._connection
+                transfer._result = arguments.result[:]
+        except BaseException:
+            lib.pyxfer_transfer_free(arguments.out[0])
+            raise
+        self._spare += (arguments,)  # not a call, which Ctrl-C could follow
+        return transfer
+
+    def _refresh(self, options: Options) -> Options:
+        connection = self._connection
+        timeout = options.get("timeout")
+        _native.deadline(timeout)
+        left = connection.refresh and connection.refresh(connection, timeout)
+        return options if left == timeout else {**options, "timeout": left}
