@@ -94,7 +94,8 @@ def keys(path, value):
 
 
 def output(*arguments):
-    return json.loads(subprocess.check_output([sys.executable, "-m", "pyxfer", *arguments]))
+    command = [sys.executable, "-m", "pyxfer", *arguments]
+    return json.loads(subprocess.check_output(command, cwd=RECORD.parent))  # not beside the source
 
 
 def own_reading():
