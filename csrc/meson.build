@@ -11,7 +11,7 @@ c_arguments = [
 c_dependencies = [dependency('threads'), compiler.find_library('dl', required: false)]
 
 c_sources = []
-foreach layer : ['base', 'topology', 'memory', 'transport', 'control', 'core', 'api']
+foreach layer : ['base', 'topology', 'memory', 'transport', 'control', 'batch', 'loop', 'completion', 'context', 'rail', 'session', 'initiator', 'target', 'engine', 'api']
   subdir(layer)
 endforeach
 

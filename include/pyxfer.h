@@ -190,7 +190,9 @@ typedef enum pyxfer_transfer_flag {
     PYXFER_MORE = 2,               /* this sender has more transfers for `request` to come */
     PYXFER_ALLOW_UNREGISTERED = 4, /* absolute local addresses need not be registered */
     PYXFER_AFTER_STREAM = 8,       /* start after the work now queued on the CUstream `after` */
-    PYXFER_AFTER_EVENT = 16        /* start after the CUevent `after`, as it is now recorded */
+    PYXFER_AFTER_EVENT = 16,       /* start after the CUevent `after`, as it is now recorded */
+    PYXFER_HIGH_PRIORITY = 32,     /* go ahead of other transfers */
+    PYXFER_LOW_PRIORITY = 64       /* take a small share while other transfers wait */
 } pyxfer_transfer_flag;
 
 typedef struct pyxfer_transfer_info {

@@ -92,9 +92,7 @@ def test_a_write_of_a_lost_session_never_overwrites_one_of_the_next(path):
     assert (path.page == NEW).all()
 
 
-@pytest.mark.parametrize(
-    "lost", ["rail", "session", pytest.param("two sessions", marks=pytest.mark.xfail)]
-)
+@pytest.mark.parametrize("lost", ["rail", "session", "two sessions"])
 def test_nothing_succeeds_while_the_target_still_copies_what_was_lost(stack, path, target, lost):
     slow = SlowPage()
     stack.callback(slow.release)

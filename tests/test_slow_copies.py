@@ -55,8 +55,7 @@ def test_a_fence_waits_for_a_write_that_is_being_copied(engine, node, slow, tran
         "disconnect": lambda: engine.disconnect(node.name),
         "close": engine.close,
     }[fence]
-    threads = 1 if (transport, fence) == ("rdma", "unregister") else 2
-    check_all_wait_for_the_copy(slow, *[call] * threads)
+    check_all_wait_for_the_copy(slow, call, call)
 
 
 @pytest.mark.parametrize("end", ["cancel", "unregister", "close"])

@@ -1,7 +1,7 @@
 /* What every exported function does on its way in and out. */
 #pragma once
 
-#include "core/engine.h"
+#include "engine/engine.h"
 
 /* This thread's error, which pyxfer_last_error() shows. Pass it only to what sets it on failure
  * alone; for the rest, use a local one and call_result(). */
@@ -14,7 +14,7 @@ pyxfer_status call_check_wait(double seconds);
 pyxfer_status call_check_name(const char *name);
 
 /* Whether the engine belongs to the process that this one was forked from. Its threads are not
- * here, and its lock may be held for ever, so nothing of it may be touched. */
+ * here, and its locks may be held for ever, so nothing of it may be touched. */
 bool call_is_inherited(const pyxfer_engine *engine);
 
 static inline bool call_is_refused(const pyxfer_engine *engine)
@@ -23,6 +23,11 @@ static inline bool call_is_refused(const pyxfer_engine *engine)
 }
 
 pyxfer_status call_refuse(const pyxfer_engine *engine);
+
+static inline pyxfer_engine *call_engine_of_peer(const pyxfer_peer *peer)
+{
+    return peer ? CONTAINER_OF(peer_context(peer), pyxfer_engine, context) : NULL;
+}
 
 /* For structs that start with their size: the caller's may be shorter or longer than ours. */
 size_t call_struct_size(const void *theirs); /* 0 if it is not set */

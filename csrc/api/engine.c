@@ -1,9 +1,7 @@
 /* The exported functions on engines and their regions. */
 #include "api/call.h"
-#include "core/handle.h"
-#include "core/notification.h"
-#include "core/registry.h"
-#include "core/report.h"
+#include "engine/registry.h"
+#include "engine/report.h"
 
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine)
 {
@@ -30,12 +28,12 @@ void pyxfer_engine_free(pyxfer_engine *engine)
 
 const char *pyxfer_engine_address(const pyxfer_engine *engine)
 {
-    return engine ? engine->address : "";
+    return engine ? engine->context.address : "";
 }
 
 const char *pyxfer_engine_name(const pyxfer_engine *engine)
 {
-    return engine ? engine->name : "";
+    return engine ? engine->context.name : "";
 }
 
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
@@ -65,14 +63,13 @@ pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region
                                      pyxfer_region_info *info)
 {
     CALL_REQUIRE(engine, info);
-    engine_lock(engine);
-    const struct region *found = table_find_key(&engine->regions, region);
-    pyxfer_status status = engine_check_open(engine, call_error());
-    if (!status)
-        status = found ? call_describe_region(found, &found->local.place, info)
-                       : error_set(call_error(), PYXFER_STALE,
-                                   "the region is not registered with this engine");
-    engine_unlock(engine);
+    if (context_check_open(&engine->context, call_error()))
+        return PYXFER_CLOSED;
+    struct region *found = region ? context_find_region(&engine->context, region, 0) : NULL;
+    pyxfer_status status = found ? call_describe_region(found, &found->local.place, info)
+                                 : error_set(call_error(), PYXFER_STALE,
+                                             "the region is not registered with this engine");
+    region_release(found);
     return status;
 }
 
@@ -82,53 +79,42 @@ pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
     CALL_REQUIRE(engine, notification);
     if (call_check_wait(timeout))
         return PYXFER_INVALID;
-    int64_t deadline = clock_after(clock_now(), timeout);
-    engine_lock(engine);
-    pyxfer_status status = notification_take(engine, deadline, notification, call_error());
-    engine_unlock(engine);
-    return status;
+    return notifications_take(&engine->context.notifications, clock_after(clock_now(), timeout),
+                              notification, call_error());
 }
 
 pyxfer_status pyxfer_event_fd(pyxfer_engine *engine, pyxfer_queue queue, int *fd)
 {
     CALL_REQUIRE(engine, fd);
     if (queue == PYXFER_LOG_RECORDS)
-        return log_fd(&engine->log, fd, call_error());
-    if (queue != PYXFER_COMPLETIONS && queue != PYXFER_NOTIFICATIONS)
-        return call_invalid("there is no such queue");
-    engine_lock(engine);
-    pyxfer_status status = beacon_fd(queue == PYXFER_COMPLETIONS ? &engine->completion_beacon
-                                                                 : &engine->notification_beacon,
-                                     fd, call_error());
-    engine_unlock(engine);
-    return status;
+        return log_fd(&engine->context.log, fd, call_error());
+    if (queue == PYXFER_COMPLETIONS)
+        return completions_fd(&engine->context.completions, fd, call_error());
+    if (queue == PYXFER_NOTIFICATIONS)
+        return notifications_fd(&engine->context.notifications, fd, call_error());
+    return call_invalid("there is no such queue");
 }
 
 pyxfer_status pyxfer_next_completion(pyxfer_engine *engine, uint64_t *tag)
 {
     CALL_REQUIRE(engine, tag);
-    engine_lock(engine);
-    pyxfer_status status = completion_take(engine, tag, call_error());
-    engine_unlock(engine);
-    return status;
+    return completions_take(&engine->context.completions, tag, call_error());
 }
 
 pyxfer_status pyxfer_next_log(pyxfer_engine *engine, pyxfer_log_record *record)
 {
     CALL_REQUIRE(engine, record);
     pyxfer_log_record ours;
-    pyxfer_status status = log_take(&engine->log, &ours);
+    pyxfer_status status = log_take(&engine->context.log, &ours);
     if (status == PYXFER_CLOSED)
-        return error_set(call_error(), status, "the engine is closed");
+        return error_engine_closed(call_error());
     return status ? status : call_write_struct(record, &ours, sizeof ours);
 }
 
 pyxfer_status pyxfer_engine_counters(pyxfer_engine *engine, pyxfer_counters *counters)
 {
     CALL_REQUIRE(engine, counters);
-    engine_lock(engine);
-    pyxfer_counters ours = engine->counters;
-    engine_unlock(engine);
+    pyxfer_counters ours = report_counters(engine);
     return call_write_struct(counters, &ours, sizeof ours);
 }
 

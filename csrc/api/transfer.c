@@ -1,10 +1,7 @@
 /* The exported functions on transfers and arrivals. */
-#include "core/transfer.h"
 #include "api/call.h"
-#include "base/text.h"
-#include "core/arrival.h"
 
-#define KNOWN_FLAGS (2 * PYXFER_AFTER_EVENT - 1)
+#define KNOWN_FLAGS (2 * PYXFER_LOW_PRIORITY - 1)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -26,6 +23,8 @@ static pyxfer_status read_options(const pyxfer_transfer_options *given,
         return call_invalid("only a transfer with a request id can promise more");
     if (flags & PYXFER_AFTER_STREAM && flags & PYXFER_AFTER_EVENT)
         return call_invalid("a transfer can follow a stream or an event, but not both");
+    if (flags & PYXFER_HIGH_PRIORITY && flags & PYXFER_LOW_PRIORITY)
+        return call_invalid("a transfer's priority can be high or low, but not both");
     if (options->result && !call_struct_size(options->result))
         return call_invalid("the size of `result` is not set");
     if (call_check_wait(options->wait))
@@ -36,23 +35,13 @@ static pyxfer_status read_options(const pyxfer_transfer_options *given,
     return check_timeout(options->timeout);
 }
 
-/* Needs the lock, unless the transfer is final. */
 static pyxfer_status describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info)
 {
     pyxfer_transfer_info ours = {.status = transfer->status};
-    int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->finished;
+    int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->completed;
     ours.elapsed = clock_seconds(end - transfer->submitted);
-    if (!transfer->is_arrival) {
-        const struct transfer *outgoing = transfer_of(transfer);
-        ours.retries = outgoing->retries;
-        ours.bytes = outgoing->batch.bytes;
-        ours.pieces = outgoing->batch.pieces;
-        ours.queued =
-            clock_seconds((outgoing->started ? outgoing->started : end) - transfer->submitted);
-        for (unsigned slot = 0; slot < MAX_TRANSPORTS; slot++)
-            if (outgoing->slots_used >> slot & 1)
-                text_append(ours.transports, sizeof ours.transports, ",", slot_name(slot));
-    }
+    if (!transfer->is_arrival)
+        transfer_describe(transfer, end, &ours);
     return call_write_struct(info, &ours, sizeof ours);
 }
 
@@ -61,7 +50,8 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
                             const pyxfer_grid *grid, const pyxfer_transfer_options *given,
                             pyxfer_transfer **transfer)
 {
-    CALL_REQUIRE(peer ? peer->engine : NULL, transfer);
+    pyxfer_engine *engine = call_engine_of_peer(peer);
+    CALL_REQUIRE(engine, transfer);
     if (direction != PYXFER_READ && direction != PYXFER_WRITE)
         return call_invalid("the direction is neither PYXFER_READ nor PYXFER_WRITE");
     pyxfer_transfer_options options;
@@ -83,7 +73,7 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
         handle_release(*transfer);
         *transfer = NULL;
     } else {
-        peer->engine->references++;
+        engine->references++;
     }
     return PYXFER_OK;
 }
@@ -140,15 +130,15 @@ pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t se
     if (!senders)
         return call_invalid("an arrival needs at least one sender");
     pyxfer_status status = check_timeout(timeout);
-    if (!status &&
-        !(status = arrival_expect(engine, request, senders, timeout, arrival, call_error())))
+    if (!status && !(status = arrival_expect(engine->target, request, senders, timeout, arrival,
+                                             call_error())))
         engine->references++;
     return status;
 }
 
 static pyxfer_engine *engine_of(const pyxfer_transfer *transfer)
 {
-    return transfer ? transfer->engine : NULL;
+    return transfer ? CONTAINER_OF(transfer->queue, pyxfer_engine, context.completions) : NULL;
 }
 
 pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
@@ -159,7 +149,7 @@ pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
     pyxfer_status status = transfer->status;
     if (timeout != 0)
         status = transfer->is_arrival ? handle_wait(transfer, clock_after(clock_now(), timeout))
-                                      : transfer_wait(transfer_of(transfer), timeout);
+                                      : transfer_wait(transfer, timeout);
     return call_result(status, &transfer->error);
 }
 
@@ -175,24 +165,14 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
     for (size_t i = 1; i < count; i++)
         if (engine_of(transfers[i]) != engine)
             return call_invalid("the transfers must all belong to one engine");
-    int64_t deadline = clock_after(clock_now(), timeout);
-    engine_lock(engine);
-    pyxfer_status status = handles_wait_any(transfers, count, deadline, index);
-    engine_unlock(engine);
-    return status;
+    return handles_wait_any(transfers, count, clock_after(clock_now(), timeout), index,
+                            call_error());
 }
 
 static pyxfer_status stop(pyxfer_transfer *transfer)
 {
-    if (transfer->status == PYXFER_PENDING) {
-        engine_lock(transfer->engine);
-        if (transfer->is_arrival)
-            arrival_revoke(transfer);
-        else
-            transfer_end(transfer_of(transfer),
-                         &(struct error){PYXFER_CANCELLED, "the transfer was cancelled"});
-        engine_unlock(transfer->engine);
-    }
+    if (transfer->status == PYXFER_PENDING)
+        (transfer->is_arrival ? arrival_revoke : transfer_cancel)(transfer);
     return handle_sleep(transfer, NEVER);
 }
 
@@ -213,30 +193,22 @@ pyxfer_status pyxfer_revoke(pyxfer_transfer *arrival)
 pyxfer_status pyxfer_watch(pyxfer_transfer *transfer, uint64_t tag)
 {
     CALL_REQUIRE(engine_of(transfer), transfer);
-    engine_lock(transfer->engine);
-    pyxfer_status status = handle_watch(transfer, tag, call_error());
-    engine_unlock(transfer->engine);
-    return status;
+    return handle_watch(transfer, tag, call_error());
 }
 
 pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info)
 {
     CALL_REQUIRE(engine_of(transfer), info);
-    engine_lock(transfer->engine);
-    pyxfer_status status = describe(transfer, info);
-    engine_unlock(transfer->engine);
-    return status;
+    return describe(transfer, info);
 }
 
 void pyxfer_transfer_free(pyxfer_transfer *transfer)
 {
-    if (!transfer || call_is_inherited(transfer->engine))
+    pyxfer_engine *engine = engine_of(transfer);
+    if (call_is_refused(engine))
         return;
-    pyxfer_engine *engine = transfer->engine;
     stop(transfer);
-    engine_lock(engine);
     handle_unwatch(transfer);
-    engine_unlock(engine);
     handle_release(transfer);
     engine_release(engine);
 }

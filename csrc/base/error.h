@@ -22,4 +22,10 @@ static inline pyxfer_status error_no_memory(struct error *error)
     return PYXFER_NO_MEMORY;
 }
 
+static inline pyxfer_status error_engine_closed(struct error *error)
+{
+    error_set(error, PYXFER_CLOSED, "the engine is closed");
+    return PYXFER_CLOSED;
+}
+
 const char *status_name(pyxfer_status status);

@@ -21,7 +21,7 @@ void log_close(struct log *log)
 {
     pthread_mutex_lock(&log->lock);
     log->closed = true;
-    beacon_set(&log->beacon, true);
+    ready_fd_set(&log->ready_fd, true);
     pthread_mutex_unlock(&log->lock);
 }
 
@@ -29,7 +29,7 @@ void log_free(struct log *log)
 {
     LIST_EACH (queued, &log->records, struct queued_record, node)
         free(queued);
-    beacon_free(&log->beacon);
+    ready_fd_free(&log->ready_fd);
 }
 
 static void enqueue(struct log *log, const pyxfer_log_record *record)
@@ -40,7 +40,7 @@ static void enqueue(struct log *log, const pyxfer_log_record *record)
         queued->record = *record;
         list_append(&log->records, &queued->node);
         log->record_count++;
-        beacon_set(&log->beacon, true);
+        ready_fd_set(&log->ready_fd, true);
     }
     pthread_mutex_unlock(&log->lock);
 }
@@ -74,7 +74,7 @@ pyxfer_status log_take(struct log *log, pyxfer_log_record *record)
         *record = queued->record;
         list_remove(&queued->node);
         free(queued);
-        beacon_set(&log->beacon, --log->record_count || log->closed);
+        ready_fd_set(&log->ready_fd, --log->record_count || log->closed);
     }
     pthread_mutex_unlock(&log->lock);
     return status;
@@ -83,7 +83,7 @@ pyxfer_status log_take(struct log *log, pyxfer_log_record *record)
 pyxfer_status log_fd(struct log *log, int *fd, struct error *error)
 {
     pthread_mutex_lock(&log->lock);
-    pyxfer_status status = beacon_fd(&log->beacon, fd, error);
+    pyxfer_status status = ready_fd_get(&log->ready_fd, fd, error);
     pthread_mutex_unlock(&log->lock);
     return status;
 }

@@ -1,8 +1,8 @@
 /* An engine's log: to standard error, or to a bounded queue that the application drains. */
 #pragma once
 
-#include "base/beacon.h"
 #include "base/list.h"
+#include "base/ready_fd.h"
 
 #include <pthread.h>
 
@@ -14,7 +14,7 @@ struct log {
     bool queues, closed;
     struct list records;
     size_t record_count;
-    struct beacon beacon;
+    struct ready_fd ready_fd;
 };
 
 void log_init(struct log *log, enum log_level level, bool queues);

@@ -35,6 +35,13 @@ struct member *group_next(const struct map *map, const struct member *member)
     return next == group_first(map, member->key) ? NULL : next;
 }
 
+struct member *group_previous(const struct map *map, const struct member *member)
+{
+    return member == group_first(map, member->key)
+               ? NULL
+               : CONTAINER_OF(member->ring.previous, struct member, ring);
+}
+
 bool group_join(struct map *map, struct member *member, uint64_t key)
 {
     member->key = key;

@@ -24,6 +24,7 @@ struct member {
 bool group_join(struct map *map, struct member *member, uint64_t key);
 /* Does nothing if the member is in no group. */
 void group_leave(struct map *map, struct member *member);
-/* Both give NULL if there is none. */
+/* These give NULL if there is none. */
 struct member *group_first(const struct map *map, uint64_t key);
 struct member *group_next(const struct map *map, const struct member *member);
+struct member *group_previous(const struct map *map, const struct member *member);

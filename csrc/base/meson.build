@@ -1,6 +1,5 @@
 c_sources += files(
   'address.c',
-  'beacon.c',
   'codec.c',
   'error.c',
   'heap.c',
@@ -10,6 +9,7 @@ c_sources += files(
   'log.c',
   'map.c',
   'process.c',
+  'ready_fd.c',
   'settings.c',
   'text.c',
 )

@@ -40,25 +40,25 @@ void channel_rewind(struct channel *channel)
     channel->sent = channel->acknowledged;
 }
 
-void channel_write_heartbeat(struct channel *channel, unsigned flags, struct unseen unseen,
-                             struct writer *out)
+void channel_write_heartbeat(struct channel *channel, unsigned flags,
+                             struct one_sided_bytes unreported, struct writer *out)
 {
     size_t start = frame_begin(out, FRAME_HEARTBEAT, flags);
     put_u64(out, channel->reported = channel->received);
     put_stamp(out);
-    put_u64(out, unseen.written);
-    put_u64(out, unseen.read);
+    put_u64(out, unreported.written);
+    put_u64(out, unreported.read);
     frame_end(out, start);
 }
 
 pyxfer_status channel_read_heartbeat(struct channel *channel, struct bytes body,
-                                     struct unseen *unseen, struct error *error)
+                                     struct one_sided_bytes *unreported, struct error *error)
 {
     struct reader in = reader_of(body);
     uint64_t position = get_u64(&in);
     peer_clock_read_stamp(&channel->clock, &in);
-    unseen->written = get_u64(&in);
-    unseen->read = get_u64(&in);
+    unreported->written = get_u64(&in);
+    unreported->read = get_u64(&in);
     struct writer *log = &channel->log;
     if (log->failed)
         return error_no_memory(error);

@@ -27,14 +27,14 @@ bool channel_drain(struct channel *channel, struct writer *out);
 void channel_rewind(struct channel *channel);
 
 /* One-sided bytes on a rail since its last heartbeat, which the target cannot see for itself. */
-struct unseen {
+struct one_sided_bytes {
     uint64_t written, read;
 };
 
-void channel_write_heartbeat(struct channel *channel, unsigned flags, struct unseen unseen,
-                             struct writer *out);
+void channel_write_heartbeat(struct channel *channel, unsigned flags,
+                             struct one_sided_bytes unreported, struct writer *out);
 pyxfer_status channel_read_heartbeat(struct channel *channel, struct bytes body,
-                                     struct unseen *unseen, struct error *error);
+                                     struct one_sided_bytes *unreported, struct error *error);
 
 /* Leaves `message` at the kind. Gives PENDING for one that was delivered before. */
 pyxfer_status channel_accept(struct channel *channel, struct reader *message, struct error *error);

@@ -1,9 +1,10 @@
 /* How the two ends of a pipe agree on a wire version and prove that they hold the secret.
  *
- *     dialler: HELLO          acceptor: CHALLENGE
- *     dialler: OPEN or JOIN   acceptor: WELCOME       (these two are sealed with a proof)
+ *     initiator: HELLO          target: CHALLENGE
+ *     initiator: OPEN or JOIN   target: WELCOME       (these two are sealed with a proof)
  *
- * The dialler proves first, so that a stranger who connects gets nothing to guess the secret by.
+ * The initiator proves first, so that an unauthenticated caller gets nothing to guess the secret
+ * by.
  */
 #pragma once
 

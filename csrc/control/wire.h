@@ -7,11 +7,11 @@
 #define WIRE_OLDEST_VERSION 1
 #define WIRE_NEWEST_VERSION 1
 
-/* Both ends start with this, so that a stranger is told from a peer by its first byte. */
+/* Both ends start with this, so that another protocol is told from ours by its first byte. */
 #define WIRE_PREAMBLE "pyxfer\r\n"
 #define WIRE_PREAMBLE_SIZE 8
 
-#define WIRE_MAX_GREETING (4 * KIB) /* a body from someone who has proved nothing yet */
+#define WIRE_MAX_HANDSHAKE_BODY (4 * KIB) /* a body from someone who has proved nothing yet */
 #define WIRE_MAX_BODY (16 * MIB)
 #define WIRE_TOKEN_SIZE 16
 
@@ -37,25 +37,25 @@ enum frame_flag {
 
 /* What a MESSAGE frame carries. */
 enum message_kind {
-    MESSAGE_INTRODUCE = 1, /* either way */
+    MESSAGE_CONNECT_INFO = 1, /* either way */
     /* From the initiator. */
     MESSAGE_SYNC = 2,
-    MESSAGE_CLAIM = 3,
+    MESSAGE_REQUEST_TO_SEND = 3,
     MESSAGE_COMMIT = 4,
     MESSAGE_ABORT = 5,
     MESSAGE_FENCE = 6,
-    MESSAGE_WITHDRAWN = 7,
+    MESSAGE_REVOKE_CONFIRMED = 7,
     /* From the target. */
     MESSAGE_REGION = 8,
     MESSAGE_SYNCED = 9,
-    MESSAGE_GRANTED = 10,
+    MESSAGE_CLEAR_TO_SEND = 10,
     MESSAGE_COMMITTED = 11,
     MESSAGE_FENCED = 12,
-    MESSAGE_WITHDRAW_REGION = 13,
-    MESSAGE_WITHDRAW_GRANT = 14,
+    MESSAGE_REVOKE_REGION = 13,
+    MESSAGE_REVOKE_GRANT = 14,
 };
 
-enum commit_flag { COMMIT_NOTIFIES = 1, COMMIT_FLUSHES = 2, COMMIT_CLAIMED = 4 };
+enum commit_flag { COMMIT_NOTIFIES = 1, COMMIT_FLUSHES = 2, COMMIT_HAS_REQUEST = 4 };
 
 struct frame_header {
     uint16_t type, flags;

@@ -140,7 +140,8 @@ struct transport {
     size_t listener_count;
 };
 
-/* Any thread may call these. Those marked "quick" run under the engine's lock. */
+/* Any thread may call these. Those marked "quick" run under a lock of the core's, and side by side.
+ */
 struct transport_ops {
     const char *name;                 /* in settings and on the wire */
     size_t slice_bytes, slice_pieces; /* the most in one slice; at most 1 GiB and 1 Mi */

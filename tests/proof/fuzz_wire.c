@@ -145,7 +145,7 @@ static uint64_t choose_number(struct reader *in)
 {
     unsigned kind = choose(in, 4);
     if (kind < 2)
-        return simulation.engines[kind]->last_serial - choose(in, 24);
+        return simulation.engines[kind]->context.last_serial - choose(in, 24);
     return kind == 2 ? choose(in, 256) : get_u64(in);
 }
 
@@ -173,19 +173,19 @@ static void forge(struct plug *plug, struct reader *in)
             ASAN_UNPOISON_MEMORY_REGION(job->memory[1], size_of(job));
     is_forged = true;
     struct writer *unread = &plug->unread;
-    struct rail *sender = plug->other->rail;
+    struct session *sender = plug->other->session;
     unsigned how = choose(in, 4);
     if (how == 0 && unread->length) {
         size_t at = choose(in, 1024) % unread->length;
         struct bytes mask = choose_bytes(in, 8);
         for (size_t i = 0; i < MIN(mask.length, unread->length - at); i++)
             unread->data[at + i] ^= mask.data[i];
-    } else if (how == 1 && sender && sender->session) {
+    } else if (how == 1 && sender) {
         /* In its place in the sender's stream of messages, or it would get no further. */
-        engine_lock(sender->engine);
-        put_members(session_begin(sender->session, choose(in, 16)), in);
-        session_send(sender->session);
-        engine_unlock(sender->engine);
+        domain_lock(sender->domain);
+        put_members(session_begin(sender, choose(in, 16)), in);
+        session_send(sender);
+        domain_unlock(sender->domain);
     } else if (how == 2) {
         enum frame_type type = choose(in, 14);
         size_t frame = frame_begin(unread, type, choose(in, 4));

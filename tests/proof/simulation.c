@@ -2,8 +2,9 @@
 
 #include "check.h"
 
-#include "core/timer.h"
-#include "core/worker.h"
+#include "initiator/outgoing_rail.h"
+#include "loop/worker.h"
+#include "target/listener.h"
 
 #include <sys/eventfd.h>
 
@@ -53,7 +54,7 @@ static int plug_flush(struct pipe *pipe)
 static void plug_close(struct pipe *pipe)
 {
     plug_of(pipe)->is_closed = true;
-    plug_of(pipe)->rail = NULL;
+    plug_of(pipe)->session = NULL;
 }
 
 /* No rail is ever parked, so none sleeps. */
@@ -66,15 +67,16 @@ pyxfer_status __wrap_socket_dial(const void *to, const void *from, struct pipe *
 {
     (void)to, (void)from;
     pyxfer_engine *target = simulation.engines[1];
-    if (target->closed || simulation.plug_count == LENGTH(simulation.plugs))
+    if (context_check_open(&target->context, error) ||
+        simulation.plug_count == LENGTH(simulation.plugs))
         return error_set(error, PYXFER_REFUSED, "nobody listens");
     struct plug *ends = &simulation.plugs[simulation.plug_count];
     simulation.plug_count += 2;
     for (int i = 0; i < 2; i++)
         ends[i] = (struct plug){.pipe = {.ops = &plug_ops, .fd = -1}, .other = &ends[!i]};
-    engine_lock(target);
-    rail_new(target, NULL, CONTROL_SLOT, &ends[1].pipe);
-    engine_unlock(target);
+    domain_lock(&target->target->domain);
+    CHECK(handshake_accept(target->target, CONTROL_TRANSPORT, &ends[1].pipe));
+    domain_unlock(&target->target->domain);
     *pipe = &ends[0].pipe;
     return PYXFER_OK;
 }
@@ -83,6 +85,11 @@ pyxfer_status __wrap_socket_listen(struct sockaddr_storage *address, int *fd)
 {
     address_set_port(address, 1);
     *fd = eventfd(0, 0);
+    return PYXFER_OK;
+}
+
+pyxfer_status __wrap_target_listen(void)
+{
     return PYXFER_OK;
 }
 
@@ -115,31 +122,42 @@ pyxfer_status __wrap_random_fill(void *data, size_t length)
 }
 
 /* Whoever waits does the workers' job. A wait that never ends is the fuzzer's timeout. */
-void __wrap_engine_wait(pyxfer_engine *engine)
+void __wrap_domain_wait(struct domain *domain)
 {
-    engine_unlock(engine);
-    if (!simulation_step(engine))
+    domain_unlock(domain);
+    if (!simulation_step(CONTAINER_OF(domain->loop, pyxfer_engine, context.loop)))
         simulation_pass_time(50 * MILLISECOND);
-    engine_lock(engine);
+    domain_lock(domain);
+}
+
+/* With no listeners, every task is a rail. */
+static bool step(struct task *task)
+{
+    struct rail *rail = CONTAINER_OF(task, struct rail, task);
+    bool progress = task->ops->step(task);
+    if (rail->pipe)
+        plug_of(rail->pipe)->session = rail->is_initiator ? outgoing_rail_of(rail)->member.session
+                                                          : incoming_rail_of(rail)->member.session;
+    if (!task_is(task, TASK_CLOSING))
+        return progress;
+    list_remove(&task->node);
+    CHECK(task->ops->close(task));
+    return true;
 }
 
 bool simulation_step(pyxfer_engine *engine)
 {
+    struct loop *loop = &engine->context.loop;
     bool any = false;
-    for (struct worker *worker = engine->workers; worker <= engine->workers + engine->worker_count;
+    for (struct worker *worker = loop->threads; worker <= loop->threads + loop->worker_count;
          worker++) {
-        LIST_EACH (rail, &worker->inbox, struct rail, work_node)
-            list_move(&worker->active, &rail->work_node);
-        LIST_EACH (rail, &worker->active, struct rail, work_node) {
-            any |= rail_step(rail) | rail->dead;
-            if (rail->pipe)
-                plug_of(rail->pipe)->rail = rail;
-            if (rail->dead) {
-                list_remove(&rail->work_node);
-                rail_tear_down(rail);
-            }
-        }
+        LIST_EACH (task, &worker->inbox, struct task, node)
+            list_move(&worker->active, &task->node);
+        LIST_EACH (task, &worker->active, struct task, node)
+            any |= step(task);
     }
+    if (loop->timer_due <= simulation.now)
+        timers_run(loop);
     return any;
 }
 
@@ -154,14 +172,9 @@ void simulation_run(unsigned rounds)
 void simulation_pass_time(int64_t duration)
 {
     simulation.now += duration;
-    for (int i = 0; i < 2; i++) {
-        pyxfer_engine *engine = simulation.engines[i];
-        engine_lock(engine);
-        if (!engine->closed || !list_empty(&engine->sessions))
-            if (engine->timer_due <= simulation.now)
-                timer_run(engine);
-        engine_unlock(engine);
-    }
+    for (int i = 0; i < 2; i++)
+        if (simulation.engines[i]->context.loop.timer_due <= simulation.now)
+            timers_run(&simulation.engines[i]->context.loop);
 }
 
 void simulation_open(size_t capacity, const char *workers)

@@ -1,21 +1,22 @@
-/* Real engines with no threads, no sockets and no clock: the caller drives every rail, and a TCP
+/* Real engines with no threads, no sockets and no clock: the caller steps every rail, and a TCP
  * connection is two queues of bytes in memory. So the same calls always have the same result. */
 #pragma once
 
-#include "core/rail.h"
+#include "engine/engine.h"
+#include "session/session.h"
 
 #define MOST_CABLES 32
 
 struct plug {
     struct pipe pipe;
     struct plug *other;
-    struct writer unread; /* what has been sent to this end */
-    struct rail *rail;    /* NULL before its first step, and once it is closed */
+    struct writer unread;    /* what has been sent to this end */
+    struct session *session; /* of its rail, while that is open and has one */
     bool is_closed, is_stuck;
 };
 
 struct simulation {
-    pyxfer_engine *engines[2]; /* the first dials the second */
+    pyxfer_engine *engines[2]; /* the first connects to the second */
     struct plug plugs[2 * MOST_CABLES];
     size_t plug_count;
     size_t capacity; /* of each queue */

@@ -1,0 +1,6 @@
+c_sources += files(
+  'batch.c',
+  'region.c',
+  'resolve.c',
+  'slicing.c',
+)

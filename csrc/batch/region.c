@@ -1,0 +1,139 @@
+#include "batch/region.h"
+
+#include <inttypes.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct region *region_new(uint64_t address, uint64_t length, uint32_t access, const char *name,
+                          size_t extra)
+{
+    size_t name_size = strlen(name) + 1;
+    struct region *region = calloc(1, sizeof *region + name_size + extra);
+    if (!region)
+        return NULL;
+    region->address = address;
+    region->length = length;
+    region->access = access;
+    region->references = 1;
+    region->name = memcpy(region->tail, name, name_size);
+    return region;
+}
+
+void region_release(struct region *region)
+{
+    if (region && !--region->references)
+        free(region);
+}
+
+struct region_label region_label(const struct region *region)
+{
+    struct region_label label;
+    if (*region->name)
+        snprintf(label.text, sizeof label.text, "region '%.80s'", region->name);
+    else
+        snprintf(label.text, sizeof label.text, "region at 0x%" PRIx64, region->address);
+    return label;
+}
+
+/* Ranges that overlap compare equal. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const struct region *a = left, *b = right;
+    return a->address > b->address ? a->address - b->address >= b->length
+                                   : -(b->address - a->address >= a->length);
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(((const struct region *)left)->name, ((const struct region *)right)->name);
+}
+
+static struct region *find(const struct region *like, void *const *root,
+                           int (*compare)(const void *, const void *))
+{
+    struct region **found = tfind(like, root, compare);
+    return found ? *found : NULL;
+}
+
+static void unlink_region(struct region_table *table, struct region *region)
+{
+    map_remove(&table->by_key, &region->key);
+    tdelete(region, &table->by_address, compare_ranges);
+    tdelete(region, &table->by_name, compare_names);
+}
+
+pyxfer_status table_add(struct region_table *table, struct region *region, struct error *error)
+{
+    struct region *other = find(region, &table->by_address, compare_ranges);
+    if (other)
+        return error_set(error, PYXFER_OVERLAP,
+                         "the %" PRIu64 " bytes at 0x%" PRIx64 " overlap the %s", region->length,
+                         region->address, region_label(other).text);
+    if (table_find_name(table, region->name) || table_find_key(table, region->key))
+        return error_set(error, PYXFER_EXISTS, "there is a %s already", region_label(region).text);
+    if (table->count == PYXFER_MAX_REGIONS)
+        return error_set(error, PYXFER_LIMIT, "an engine holds at most %d regions",
+                         PYXFER_MAX_REGIONS);
+    if (!map_add(&table->by_key, &region->key) ||
+        !tsearch(region, &table->by_address, compare_ranges) ||
+        (*region->name && !tsearch(region, &table->by_name, compare_names))) {
+        unlink_region(table, region);
+        return error_no_memory(error);
+    }
+    region_hold(region);
+    table->count++;
+    return PYXFER_OK;
+}
+
+void table_remove(struct region_table *table, struct region *region)
+{
+    use_count_close(&region->users);
+    unlink_region(table, region);
+    table->count--;
+}
+
+struct region *table_find_key(const struct region_table *table, uint64_t key)
+{
+    return MAP_FIND(&table->by_key, key, struct region, key);
+}
+
+struct region *table_find_name(const struct region_table *table, const char *name)
+{
+    return find(&(struct region){.name = name}, &table->by_name, compare_names);
+}
+
+struct region *table_hold(void *context, uint64_t key, uint64_t address)
+{
+    const struct region_table *table = context;
+    if (key)
+        return region_hold(table_find_key(table, key));
+    struct region like; /* no initialiser: this is on the path of every transfer */
+    like.address = address;
+    like.length = 1;
+    return region_hold(find(&like, &table->by_address, compare_ranges));
+}
+
+struct ceiling {
+    uint64_t address;
+    struct region **lowest;
+};
+
+/* Never equal, so that the search passes every candidate on its way down. */
+static int compare_ceiling(const void *left, const void *right)
+{
+    const struct ceiling *ceiling = left;
+    struct region *region = (struct region *)right;
+    if (region->address < ceiling->address)
+        return 1;
+    *ceiling->lowest = region;
+    return -1;
+}
+
+struct region *table_next(const struct region_table *table, uint64_t address)
+{
+    struct region *lowest = NULL;
+    tfind(&(struct ceiling){address, &lowest}, &table->by_address, compare_ceiling);
+    return lowest;
+}

@@ -1,0 +1,4 @@
+c_sources += files(
+  'handle.c',
+  'notification.c',
+)

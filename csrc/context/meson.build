@@ -1,0 +1,4 @@
+c_sources += files(
+  'context.c',
+  'nics.c',
+)

@@ -1,0 +1,6 @@
+c_sources += files(
+  'address.c',
+  'engine.c',
+  'registry.c',
+  'report.c',
+)

@@ -1,0 +1,130 @@
+#include "engine/registry.h"
+
+/* Undoes attach() for the transports below `end`. */
+static pyxfer_status detach(struct context *context, struct region *region, unsigned end,
+                            struct error *error)
+{
+    pyxfer_status status = PYXFER_OK;
+    for (unsigned index = 0; index < end; index++) {
+        struct transport *transport = context->transports[index];
+        struct error failure;
+        if (transport && transport->ops->detach &&
+            transport->ops->detach(transport, &region->local, &failure)) {
+            *error = failure;
+            status = failure.status;
+        }
+    }
+    return status;
+}
+
+/* A copy into memory that is mapped read-only would crash this process. */
+static pyxfer_status check_writable(struct region *region, struct error *error)
+{
+    if (region->access & PYXFER_READ_ONLY || memory_is_writable(region->address, region->length))
+        return PYXFER_OK;
+    if (region->access & PYXFER_REMOTE_WRITE)
+        return error_set(error, PYXFER_DENIED, "the memory is read-only, so peers cannot write it");
+    region->local.access = region->access |= PYXFER_READ_ONLY;
+    return PYXFER_OK;
+}
+
+/* Finds out where the memory lives, and registers it with each transport. */
+static pyxfer_status attach(struct context *context, struct region *region, struct error *error)
+{
+    struct memory *memory = &region->local;
+    if (memory_locate(memory->address, memory->length, &memory->place, error) ||
+        (memory->place.kind == PYXFER_HOST_MEMORY && check_writable(region, error)))
+        return error->status;
+    if (memory->place.kind == PYXFER_HOST_MEMORY)
+        memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
+    else if (device_prepare(context->devices, &memory->place, error))
+        return error->status;
+    else
+        device_admit(memory);
+    for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
+        struct transport *transport = context->transports[index];
+        if (transport && transport->ops->attach &&
+            transport->ops->attach(transport, memory, error)) {
+            detach(context, region, index, &(struct error){0});
+            return error->status;
+        }
+    }
+    return PYXFER_OK;
+}
+
+static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, struct error *error)
+{
+    if (attach(&engine->context, region, error))
+        return error->status;
+    pyxfer_status status = target_add_region(engine->target, region, error);
+    if (status)
+        detach(&engine->context, region, MAX_TRANSPORTS, &(struct error){0});
+    return status;
+}
+
+pyxfer_status registry_add(struct pyxfer_engine *engine, void *address, uint64_t length,
+                           const char *name, uint32_t access, uint64_t *key, struct error *error)
+{
+    struct region *region = region_new((uintptr_t)address, length, access, name, 0);
+    if (!region)
+        return error_no_memory(error);
+    region->local = (struct memory){.address = address, .length = length, .access = access};
+    pyxfer_status status = context_begin_call(&engine->context, error);
+    if (!status) {
+        if (!(status = add(engine, region, error)))
+            *key = region->key;
+        context_end_call(&engine->context);
+    }
+    region_release(region);
+    return status;
+}
+
+/* Takes the table's reference. */
+static pyxfer_status fence(struct pyxfer_engine *engine, struct region *region, uint64_t revocation,
+                           struct error *error)
+{
+    if (region->references > 1)
+        initiator_release_regions(engine->initiator);
+    target_await_confirmations(engine->target, revocation);
+    use_count_wait(&region->users);
+    pyxfer_status status = detach(&engine->context, region, MAX_TRANSPORTS, error);
+    region_release(region);
+    return status;
+}
+
+/* If another thread got there first, our caller too may free the memory on return. So we wait for
+ * the engine to have closed, or for the fences that are under way. */
+pyxfer_status registry_remove(struct pyxfer_engine *engine, uint64_t key, struct error *error)
+{
+    if (context_begin_call(&engine->context, error)) {
+        engine_close(engine);
+        return error->status;
+    }
+    engine->unregistering++;
+    uint64_t revocation = 0;
+    struct region *region = target_remove_region(engine->target, key, &revocation);
+    pyxfer_status status =
+        region ? fence(engine, region, revocation, error)
+               : error_set(error, PYXFER_STALE, "the region is not registered with this engine");
+    if (!--engine->unregistering)
+        futex_wake(&engine->unregistering);
+    for (unsigned others; !region && (others = engine->unregistering);)
+        futex_wait(&engine->unregistering, others, NEVER);
+    context_end_call(&engine->context);
+    return status;
+}
+
+void registry_clear(struct pyxfer_engine *engine)
+{
+    struct context *context = &engine->context;
+    for (struct region *region; (region = context_next_region(context, 0));) {
+        region_release(target_remove_region(engine->target, region->key, &(uint64_t){0}));
+        struct error error;
+        pyxfer_status status = detach(context, region, MAX_TRANSPORTS, &error);
+        if (status)
+            log_write(&context->log, LOG_WARNING, "%s", error.message);
+        if (status == PYXFER_STILL_MAPPED)
+            engine->still_mapped = error;
+        region_release(region);
+    }
+}

@@ -1,0 +1,48 @@
+/* The initiator takes a transfer from its submission to its end. This is all that the layers above
+ * see of it. Everything here locks for itself. */
+#pragma once
+
+#include "batch/batch.h"
+#include "context/context.h"
+
+struct initiator;
+
+struct initiator *initiator_new(struct context *context); /* NULL if there is no memory */
+void initiator_free(struct initiator *initiator);
+
+/* The steps of closing, once the context is closed. Each has been done on return. */
+void initiator_end_transfers(struct initiator *initiator, const struct error *why);
+void initiator_await_acknowledgement(struct initiator *initiator, int64_t deadline);
+void initiator_end_sessions(struct initiator *initiator, const struct error *why);
+
+/* Ends the transfers that use a local region that was unregistered, and waits for them. */
+void initiator_release_regions(struct initiator *initiator);
+/* Fences all that was submitted so far to engines of that name. Returns whether there were any. */
+bool initiator_disconnect(struct initiator *initiator, const char *name, const struct error *why);
+
+/* Fills in the members that count transfers. */
+void initiator_count(const struct initiator *initiator, pyxfer_counters *counters);
+/* Adds an object for each peer to an array. */
+void initiator_report(struct initiator *initiator, struct json *json);
+
+/* Peers. peer_close() returns once the peer's transfers are complete. */
+pyxfer_status peer_open(struct initiator *initiator, const char *address, const char *name,
+                        struct pyxfer_peer **opened, struct error *error);
+pyxfer_status peer_set_address(struct pyxfer_peer *peer, const char *address, struct error *error);
+void peer_close(struct pyxfer_peer *peer);
+void peer_release(struct pyxfer_peer *peer);
+struct context *peer_context(const struct pyxfer_peer *peer);
+void peer_describe(struct pyxfer_peer *peer, pyxfer_peer_info *info);
+/* Gives a held region: by name or, if that is NULL, the lowest from an address on. */
+pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name, uint64_t address,
+                               struct region **region, struct error *error);
+
+/* Transfers. transfer_submit() takes over the batch, whatever the result. */
+pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batch *batch,
+                              const pyxfer_transfer_options *options,
+                              struct pyxfer_transfer **handle, struct error *error);
+/* Progresses the transfer's rail on the calling thread, if that is idle. */
+pyxfer_status transfer_wait(struct pyxfer_transfer *handle, double timeout);
+void transfer_cancel(struct pyxfer_transfer *handle);
+/* Fills in what only transfers have. `end` is when it completed, or now. */
+void transfer_describe(struct pyxfer_transfer *handle, int64_t end, pyxfer_transfer_info *info);

@@ -1,0 +1,15 @@
+c_sources += files(
+  'connect.c',
+  'failover.c',
+  'initiator.c',
+  'messages.c',
+  'parts.c',
+  'path.c',
+  'peer.c',
+  'report.c',
+  'request.c',
+  'route.c',
+  'schedule.c',
+  'submit.c',
+  'transfer.c',
+)

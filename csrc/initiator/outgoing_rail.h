@@ -1,0 +1,36 @@
+/* A rail at the initiator. */
+#pragma once
+
+#include "batch/batch.h"
+#include "session/session.h"
+
+/* schedule.c: the slices that a rail has been given. */
+struct rail_load {
+    struct list queued, streamed, posted; /* not begun, in the stream, and with the NIC */
+    unsigned slice_count, bulk_count, device_count;
+    uint64_t slice_bytes, bulk_bytes; /* "bulk" is what counts against the window */
+    uint64_t window, last_turn;
+};
+
+/* request.c: one direction of its data. */
+struct rail_direction {
+    struct slice *slice; /* whose payload this is */
+    struct expansion expansion;
+};
+
+struct outgoing_rail {
+    struct rail rail;
+    struct session_rail member;
+    size_t path;    /* its index in the session's set */
+    bool is_fenced; /* the target has closed its end */
+    struct rail_load load;
+
+    /* The owner's. */
+    struct slice *posting; /* partly with the NIC */
+    struct rail_direction sending, receiving;
+};
+
+static inline struct outgoing_rail *outgoing_rail_of(struct rail *rail)
+{
+    return CONTAINER_OF(rail, struct outgoing_rail, rail);
+}

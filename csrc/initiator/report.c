@@ -1,0 +1,90 @@
+/* The peers' part of the engine's report. */
+#include "initiator/route.h"
+
+#include <stdio.h>
+
+static const char *name_if_chosen(unsigned transport)
+{
+    return transport == CONTROL_TRANSPORT ? "" : transport_name(transport);
+}
+
+static void report_location(const char *key, const struct place *place, struct json *json)
+{
+    char node[24] = "any node";
+    if (place->numa_node >= 0)
+        snprintf(node, sizeof node, "node %d", place->numa_node);
+    json_text(json, key, place->kind == PYXFER_HOST_MEMORY ? node : place->pci);
+}
+
+static void report_route(const struct route *route, struct json *json)
+{
+    json_begin_object(json, NULL);
+    json_text(json, "local", memory_kind_name(&route->local));
+    json_text(json, "remote", memory_kind_name(&route->remote));
+    report_location("local_place", &route->local, json);
+    report_location("remote_place", &route->remote, json);
+    json_text(json, "transport", name_if_chosen(route->transport));
+    json_text(json, "reason", route->reason);
+    json_end_object(json);
+}
+
+static struct rail_summary summarize(const struct path_set *paths,
+                                     const struct candidate *candidate)
+{
+    if (candidate->state == PATH_UP)
+        return rail_summarize(&candidate->rail->rail, candidate->traffic);
+    const struct path *path = path_of(paths, candidate);
+    /* One that has failed is called so until a probe shows otherwise. */
+    bool is_probing = candidate->state == PATH_PROBING && path_is_on_first_try(candidate);
+    return (struct rail_summary){
+        .transport = candidate->transport,
+        .lane = path ? path->lane : 0,
+        .local = path ? path->local_name : "",
+        .remote = path ? path->remote_name : "",
+        .state = candidate->state == PATH_UNUSED ? "unused"
+                 : is_probing                    ? "probing"
+                                                 : "failed",
+        .reason = candidate->reason,
+        .detail = "",
+        .traffic = candidate->traffic,
+    };
+}
+
+static void report_peer(const struct pyxfer_peer *peer, struct json *json)
+{
+    const struct outgoing_session *session = peer->session;
+    json_begin_object(json, NULL);
+    peer_summary_report(
+        &(struct peer_summary){
+            .name = *peer->identity.name ? peer->identity.name : peer->required_name,
+            .address = session ? session->base.address : peer->address,
+            .direction = "outgoing",
+            .state = !session              ? "disconnected"
+                     : session->has_opened ? "connected"
+                                           : "connecting",
+            .transport = name_if_chosen(peer->transport),
+            .reason = peer->reason,
+            .wire_version = peer->identity.wire_version,
+            .counters = &peer->counters,
+        },
+        json);
+    json_begin_array(json, "routes");
+    if (session)
+        LIST_EACH (route, &session->routes, struct route, node)
+            report_route(route, json);
+    json_end_array(json);
+    json_begin_array(json, "rails");
+    for (size_t i = 0; session && i < session->paths.count; i++) {
+        struct rail_summary rail = summarize(&session->paths, &session->paths.candidates[i]);
+        rail_summary_report(&rail, json);
+    }
+    json_end_array(json);
+    json_end_object(json);
+}
+
+void initiator_report(struct initiator *initiator, struct json *json)
+{
+    EACH_PEER (peer, initiator)
+        if (!peer->is_closed)
+            report_peer(peer, json);
+}

@@ -1,0 +1,198 @@
+#include "initiator/request.h"
+
+#include "initiator/transfer.h"
+
+/* A transfer this large would only push everything else out of the cache. */
+#define STREAMING_BYTES (2 * MIB)
+
+static bool is_streaming(const struct transfer *transfer)
+{
+    return transfer->batch.bytes >= STREAMING_BYTES;
+}
+
+/* Call it as one of the transfer's users, which also keeps the batch alive. */
+static bool expand(const struct slice *slice, struct expansion *expansion)
+{
+    const struct transfer *transfer = slice->transfer;
+    if (!batch_expand(&transfer->batch, slice->extent, slice->pieces, expansion))
+        return false;
+    expansion->pieces.writes = transfer->writes;
+    expansion->pieces.local.streaming = is_streaming(transfer);
+    return true;
+}
+
+static void begin_payload(struct payload *payload, struct rail_direction *direction,
+                          struct slice *slice)
+{
+    direction->slice = slice;
+    payload->left = slice->extent.bytes;
+    payload->spans = direction->expansion.pieces.local;
+    payload->is_revoked = false;
+    payload->use_counts[0] = &slice->transfer->handle.users;
+    payload->use_count_count = 1;
+}
+
+static void write_frame(struct outgoing_rail *rail, struct slice *slice)
+{
+    const struct transfer *transfer = slice->transfer;
+    const struct pieces *pieces = &rail->sending.expansion.pieces;
+    struct writer *out = &rail->rail.out.frames;
+    size_t start = frame_begin(out, transfer->writes ? FRAME_WRITE : FRAME_READ,
+                               is_streaming(transfer) ? FRAME_STREAMING : 0);
+    descriptors_write_head(out, transfer->grant.key, slice->expires, slice->extent.bytes,
+                           pieces->group_count);
+    const struct iovec *first = pieces->local.next;
+    for (size_t i = 0; i < pieces->group_count; i++) {
+        const struct iovec *end = pieces->local.groups[i].end;
+        descriptors_write_group(out, CONTAINER_OF(pieces->remotes[i], struct region, remote)->key,
+                                pieces->remote_offsets + (first - pieces->local.next), first,
+                                (size_t)(end - first));
+        first = end;
+    }
+    if (transfer->writes) {
+        rail_end_payload_frame(&rail->rail, start);
+        begin_payload(&rail->rail.out.payload, &rail->sending, slice);
+    } else {
+        frame_end(out, start);
+    }
+}
+
+static enum posting post(struct outgoing_rail *rail, struct slice *slice)
+{
+    struct pipe *pipe = rail->rail.pipe;
+    struct pieces *pieces = &rail->sending.expansion.pieces;
+    enum posting result = pipe->ops->post ? pipe->ops->post(pipe, pieces) : POST_DECLINED;
+    rail->posting = result == POST_PARTLY ? slice : NULL;
+    rail->rail.out.needs_room = rail->posting;
+    rail->rail.task.has_worked |= result == POST_DONE;
+    slice->needs_flush = result != POST_DECLINED && pieces->needs_flush;
+    return result;
+}
+
+static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice)
+{
+    struct domain *domain = rail->rail.task.domain;
+    struct error *error = &rail->rail.pipe->error;
+    struct use_count *users = &slice->transfer->handle.users;
+    if (!use_count_acquire(users)) {
+        domain_lock(domain);
+        schedule_drop(rail, slice);
+        domain_unlock(domain);
+        return PYXFER_OK;
+    }
+    rail->rail.task.has_worked = true;
+    if (!expand(slice, &rail->sending.expansion)) {
+        use_count_release(users);
+        return error_no_memory(error);
+    }
+    enum posting result = post(rail, slice);
+    if (result == POST_DECLINED) {
+        write_frame(rail, slice);
+        use_count_release(users);
+        return PYXFER_OK;
+    }
+    /* The NIC stays a user until the slice is reaped or the pipe is closed. */
+    domain_lock(domain);
+    list_move(&rail->load.posted, &slice->node);
+    domain_unlock(domain);
+    return result == POST_FAILED ? error->status : PYXFER_OK;
+}
+
+/* Messages and heartbeats go first, then one slice. */
+int request_next_output(struct rail *base)
+{
+    struct outgoing_rail *rail = outgoing_rail_of(base);
+    bool was_posting = rail->posting;
+    if (was_posting && post(rail, rail->posting) == POST_FAILED)
+        return -1;
+    if (!task_is(&base->task, TASK_WOKEN) && !(was_posting && !rail->posting))
+        return 0;
+    domain_lock(base->task.domain);
+    bool has_more = session_write_frames(&rail->member);
+    bool takes_slice = !rail->posting && !rail_has_failed(base);
+    struct slice *slice = takes_slice ? schedule_next(rail) : NULL;
+    if (has_more || (takes_slice && !list_empty(&rail->load.queued)))
+        task_wake(&base->task);
+    else
+        task_clear(&base->task, TASK_WOKEN);
+    domain_unlock(base->task.domain);
+    return !slice ? 0 : start_slice(rail, slice) ? -1 : 1;
+}
+
+pyxfer_status request_payload_done(struct rail *rail, bool was_sent)
+{
+    if (was_sent)
+        outgoing_rail_of(rail)->sending.slice = NULL;
+    return PYXFER_OK;
+}
+
+static pyxfer_status receive_data(struct outgoing_rail *rail, struct error *error)
+{
+    struct slice *slice = LIST_FRONT(&rail->load.streamed, struct slice, node);
+    if (!slice || slice->transfer->writes || rail->receiving.slice)
+        return wire_violation(error, "data that nobody asked for");
+    struct use_count *users = &slice->transfer->handle.users;
+    /* If the count is closed, the payload finds it so too, and never looks at the spans. */
+    if (use_count_acquire(users)) {
+        bool expanded = expand(slice, &rail->receiving.expansion);
+        use_count_release(users);
+        if (!expanded)
+            return error_no_memory(error);
+    }
+    begin_payload(&rail->rail.in.payload, &rail->receiving, slice);
+    return PYXFER_OK;
+}
+
+static pyxfer_status receive_ack(struct outgoing_rail *rail, struct bytes body, struct error *error)
+{
+    struct slice *slice = LIST_FRONT(&rail->load.streamed, struct slice, node);
+    struct reader in = reader_of(body);
+    struct error outcome;
+    get_outcome(&in, &outcome);
+    if (in.failed || !slice || slice == rail->sending.slice ||
+        (!outcome.status && !slice->transfer->writes && slice != rail->receiving.slice))
+        return wire_violation(error, "an acknowledgement of bytes that never crossed");
+    rail->receiving.slice = NULL;
+    domain_lock(rail->rail.task.domain);
+    schedule_complete(rail, slice, outcome.status ? &outcome : NULL);
+    domain_unlock(rail->rail.task.domain);
+    return PYXFER_OK;
+}
+
+pyxfer_status request_receive_frame(struct rail *base, struct frame_header header,
+                                    struct bytes body)
+{
+    struct outgoing_rail *rail = outgoing_rail_of(base);
+    switch (header.type) {
+    case FRAME_ACK:
+        return receive_ack(rail, body, &base->pipe->error);
+    case FRAME_DATA:
+        return receive_data(rail, &base->pipe->error);
+    case FRAME_HEARTBEAT:
+    case FRAME_MESSAGE: /* only initiators move one-sided bytes, so there are none to count */
+        return session_receive_frame(&rail->member, header, body, &(struct traffic){0});
+    default:
+        return wire_violation(&base->pipe->error, "a frame that has no place here");
+    }
+}
+
+int request_reap(struct rail *base)
+{
+    struct outgoing_rail *rail = outgoing_rail_of(base);
+    int count = list_empty(&rail->load.posted) ? 0 : base->pipe->ops->reap(base->pipe);
+    if (count <= 0)
+        return count;
+    base->task.has_worked = true;
+    atomic_store_explicit(&base->has_received, true, memory_order_relaxed);
+    struct one_sided_bytes *unreported = &rail->member.unreported;
+    domain_lock(base->task.domain);
+    for (int i = 0; i < count; i++) {
+        struct slice *slice = CONTAINER_OF(rail->load.posted.next, struct slice, node);
+        *(slice->transfer->writes ? &unreported->written : &unreported->read) +=
+            slice->extent.bytes;
+        transfer_release_memory(slice->transfer);
+        schedule_complete(rail, slice, NULL);
+    }
+    domain_unlock(base->task.domain);
+    return 1;
+}

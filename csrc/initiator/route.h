@@ -1,0 +1,32 @@
+/* A route is the choice of paths between two memory locations: the cheapest that work, and enough
+ * of them to use every NIC at both ends. */
+#pragma once
+
+#include "initiator/peer.h"
+
+struct route {
+    struct list node;
+    struct place local, remote;
+    struct route_queues queues;
+    struct error failure; /* set while no path can work */
+    unsigned transport;   /* the one chosen, or CONTROL_TRANSPORT */
+    unsigned logged_transport;
+    char reason[512];
+    uint16_t *costs; /* of each candidate path */
+    size_t rail_count;
+    struct outgoing_rail *rails[];
+};
+
+static inline bool route_is_for_host(const struct route *route)
+{
+    return route->local.kind == PYXFER_HOST_MEMORY && route->remote.kind == PYXFER_HOST_MEMORY;
+}
+
+/* Makes the route on first use. NULL if there is no memory. */
+struct route *route_find(struct outgoing_session *session, const struct memory *local,
+                         const struct remote_memory *remote);
+/* Starts on the rails for host memory, which nearly every session needs. */
+void route_prepare(struct outgoing_session *session);
+/* Chooses again. Call schedule_reroute() instead, which also uses the new choice. */
+void routes_update(struct outgoing_session *session);
+void routes_free(struct outgoing_session *session);

@@ -1,0 +1,6 @@
+c_sources += files(
+  'payload.c',
+  'rail.c',
+  'receive.c',
+  'send.c',
+)

@@ -1,0 +1,138 @@
+/* The life of a rail, as a task. */
+#include "rail/rail.h"
+
+#include "base/text.h"
+
+static struct rail *rail_of(struct task *task)
+{
+    return CONTAINER_OF(task, struct rail, task);
+}
+
+void rail_fail(struct rail *rail, const struct error *why)
+{
+    if (rail_has_failed(rail))
+        return;
+    rail->failure = *why;
+    task_close(&rail->task);
+    rail->ops->failed(rail);
+}
+
+/* Unlocked. Returns false, for a step that has come to nothing. */
+static bool fail_unlocked(struct rail *rail, struct error why)
+{
+    if (rail->is_initiator && rail->in.reading == READING_PREAMBLE &&
+        why.status == PYXFER_PEER_LOST && rail->transport == CONTROL_TRANSPORT)
+        error_set(&why, PYXFER_REFUSED, "%s before any greeting; do both ends run pyxfer?",
+                  why.message);
+    domain_lock(rail->task.domain);
+    rail_fail(rail, &why);
+    domain_unlock(rail->task.domain);
+    return false;
+}
+
+static bool start_handshake(struct rail *rail)
+{
+    struct error error;
+    if (!rail->pipe && rail->ops->open(rail, &error)) {
+        rail->pipe = NULL;
+        return fail_unlocked(rail, error);
+    }
+    rail->is_started = true;
+    rail->task.needs_muting = !rail->pipe->ops->wake;
+    put_raw(&rail->out.frames, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE);
+    rail->expected = rail->is_initiator ? FRAME_CHALLENGE : FRAME_HELLO;
+    if (rail->is_initiator && handshake_write_hello(&rail->handshake, &rail->out.frames, &error))
+        return fail_unlocked(rail, error);
+    return true;
+}
+
+pyxfer_status rail_come_up(struct rail *rail, struct error *error)
+{
+    const struct pipe *pipe = rail->pipe;
+    if (rail_transport(rail) &&
+        !(rail->nic = nics_find(&rail->context->nics, rail->transport, pipe->local_name)))
+        return error_no_memory(error);
+    text_copy(rail->names.local, sizeof rail->names.local, pipe->local_name);
+    text_copy(rail->names.remote, sizeof rail->names.remote, pipe->remote_name);
+    text_copy(rail->names.detail, sizeof rail->names.detail, pipe->detail);
+    rail->is_up = true;
+    handshake_free(&rail->handshake);
+    return PYXFER_OK;
+}
+
+/* Returns 1 for progress, 0 for none, or -1. */
+static int exchange(struct rail *rail)
+{
+    int set_up = 0;
+    if (!rail->is_up) {
+        task_clear(&rail->task, TASK_WOKEN);
+        set_up = rail->ops->set_up(rail);
+    }
+    int sent = set_up < 0 ? -1 : rail_send(rail), received = sent < 0 ? -1 : rail_receive(rail);
+    if (received > 0 && !rail->out.is_blocked && rail_send(rail) < 0)
+        return -1; /* what we have just received usually needs an answer */
+    int reaped = received < 0 ? -1 : rail->ops->reap ? rail->ops->reap(rail) : 0;
+    return reaped < 0 ? -1 : set_up || sent || received || reaped;
+}
+
+static bool rail_step(struct task *task)
+{
+    struct rail *rail = rail_of(task);
+    if (rail_has_failed(rail) || (!rail->is_started && !start_handshake(rail)))
+        return false;
+    struct pipe *pipe = rail->pipe;
+    bool is_readable = task_clear(task, TASK_READABLE);
+    if (pipe->ops->wake && (rail->is_asleep || is_readable) &&
+        pipe->ops->wake(pipe, is_readable) < 0)
+        return fail_unlocked(rail, pipe->error);
+    rail->is_asleep = false;
+    int progress = exchange(rail);
+    return progress < 0 ? fail_unlocked(rail, pipe->error) : progress;
+}
+
+static enum task_sleep rail_sleep(struct task *task)
+{
+    struct rail *rail = rail_of(task);
+    const struct rail_output *out = &rail->out;
+    if (!out->is_blocked &&
+        (out->frames_sent < out->frames.length || out->payload.left || out->has_more))
+        return TASK_STAYS_AWAKE;
+    struct pipe *pipe = rail->pipe;
+    int events = pipe->ops->sleep(pipe, out->is_blocked || out->is_unflushed || out->needs_room);
+    rail->is_asleep = true;
+    if (events > 0 && task_watch(task, pipe->fd, (uint32_t)events))
+        return out->is_blocked && rail->is_up ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
+    if (events > 0)
+        error_from_errno(&pipe->error, "cannot watch a connection");
+    if (events)
+        fail_unlocked(rail, pipe->error);
+    return TASK_STAYS_AWAKE;
+}
+
+static bool rail_close(struct task *task)
+{
+    struct rail *rail = rail_of(task);
+    if (rail->pipe)
+        rail->pipe->ops->close(rail->pipe);
+    handshake_free(&rail->handshake);
+    writer_free(&rail->in.body);
+    writer_free(&rail->out.frames);
+    task_finish(task);
+
+    struct domain *domain = task->domain;
+    domain_lock(domain);
+    rail->ops->closed(rail);
+    domain_unlock(domain);
+    return true;
+}
+
+void rail_start(struct rail *rail, const struct rail_ops *ops, struct context *context,
+                struct domain *domain)
+{
+    static const struct task_ops task_ops = {rail_step, rail_sleep, rail_close};
+    rail->ops = ops;
+    rail->context = context;
+    rail->handshake.secret = &context->secret;
+    rail->in.wanted = (struct iovec){&rail->in.header, WIRE_PREAMBLE_SIZE};
+    task_start(&rail->task, &task_ops, domain, rail_transport(rail));
+}

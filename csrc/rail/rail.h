@@ -1,0 +1,112 @@
+/* A rail is one connection to a peer: its handshake, its frames and their payloads. What the
+ * frames mean is left to its role, initiator or target. It is a task, so "the owner" is the one
+ * thread that is stepping it. */
+#pragma once
+
+#include "context/context.h"
+#include "control/handshake.h"
+#include "loop/task.h"
+#include "rail/payload.h"
+
+#define MAX_RAIL_SLICES 128 /* given to a rail and not yet answered */
+
+/* One step moves about this much each way, so that a worker's other rails get their turn. */
+#define STEP_BYTES MIB
+
+struct rail;
+
+/* The role. Unless marked "locked", these are unlocked calls by the owner, and one that fails
+ * leaves the reason in the pipe's error. */
+struct rail_ops {
+    /* Makes rail->pipe, for a rail that started without one. */
+    pyxfer_status (*open)(struct rail *rail, struct error *error);
+    /* Called at each step until the rail is up. Returns 1 for progress, 0 for none, or -1. */
+    int (*set_up)(struct rail *rail);
+    /* Locked. Acts on a CHALLENGE, an OPEN, a JOIN or a WELCOME, whose proof has been checked. */
+    pyxfer_status (*handshake)(struct rail *rail, enum frame_type type, struct reader *in,
+                               struct error *error);
+    /* Acts on a frame once the rail is up, and may begin the incoming payload. */
+    pyxfer_status (*frame)(struct rail *rail, struct frame_header header, struct bytes body);
+    /* All was sent: adds frames, and may begin the outgoing payload. Returns as set_up() does. */
+    int (*next_output)(struct rail *rail);
+    pyxfer_status (*payload_done)(struct rail *rail, bool was_sent);
+    /* Optional: collects one-sided completions. Returns as set_up() does. */
+    int (*reap)(struct rail *rail);
+    /* Locked, from rail_fail() on any thread. */
+    void (*failed)(struct rail *rail);
+    /* Locked. Nothing from it lands here any more, and the role frees it. */
+    void (*closed)(struct rail *rail);
+};
+
+enum reading { READING_PREAMBLE, READING_HEADER, READING_BODY, READING_PAYLOAD };
+
+struct rail_input {
+    enum reading reading;
+    struct iovec wanted;
+    struct frame_header header;
+    struct writer body;
+    struct payload payload;
+};
+
+struct rail_output {
+    struct writer frames; /* they go before the payload */
+    size_t frames_sent;
+    struct payload payload;
+    uint64_t position; /* bytes that the pipe has taken */
+    bool is_blocked, is_unflushed;
+    bool has_more;   /* the role has more for next_output(), though nobody has woken the rail */
+    bool needs_room; /* the role waits for room in the pipe */
+};
+
+struct rail {
+    struct task task;
+    const struct rail_ops *ops;
+    struct context *context;
+    bool is_initiator;
+    atomic_bool has_received, has_sent; /* since the session last looked */
+
+    /* Under the lock. Only the owner changes the first five, and so may read them without it. */
+    unsigned transport, lane;
+    bool is_up;
+    struct nic_counters *nic; /* NULL unless it is up and carries user data */
+    struct rail_names {
+        char local[MAX_END_NAME], remote[MAX_END_NAME], detail[2 * MAX_END_NAME];
+    } names;
+    struct error failure;
+
+    /* The owner's. */
+    struct pipe *pipe;
+    bool is_started, is_asleep, is_refusing;
+    struct handshake handshake;
+    enum frame_type expected; /* next in the handshake, or 0 for none */
+    struct rail_input in;
+    struct rail_output out;
+};
+
+/* Starts a rail that is zero but for `is_initiator`, `transport`, `lane` and perhaps `pipe`. */
+void rail_start(struct rail *rail, const struct rail_ops *ops, struct context *context,
+                struct domain *domain);
+/* For the owner, at the end of the handshake. Errors: NO_MEMORY. */
+pyxfer_status rail_come_up(struct rail *rail, struct error *error);
+/* Has its worker close it. Only the first reason counts. */
+void rail_fail(struct rail *rail, const struct error *why);
+
+static inline bool rail_has_failed(const struct rail *rail)
+{
+    return task_is(&rail->task, TASK_CLOSING);
+}
+
+/* NULL for the control connection. */
+static inline const struct transport_ops *rail_transport(const struct rail *rail)
+{
+    return rail->transport < MAX_TRANSPORTS ? transport_table[rail->transport] : NULL;
+}
+
+/* The rest is unlocked, and for the owner. */
+
+/* Ends the frame that the outgoing payload follows, padded so that the payload starts a line. */
+void rail_end_payload_frame(struct rail *rail, size_t start);
+
+/* The two halves of a step. Each returns 1 for progress, 0 for none, or -1. */
+int rail_send(struct rail *rail);
+int rail_receive(struct rail *rail);

@@ -1,0 +1,142 @@
+/* Reading frames from a rail's pipe, and passing each to the handshake or to the role. */
+#include "rail/rail.h"
+
+#include <string.h>
+
+#define STEP_FRAMES 64
+#define MAX_WELCOME (MAX_TRANSPORTS * MAX_BLOB + WIRE_MAX_HANDSHAKE_BODY)
+
+_Static_assert(sizeof(struct frame_header) == WIRE_PREAMBLE_SIZE, "both are read into one place");
+
+static pyxfer_status receive_handshake(struct rail *rail, struct bytes body)
+{
+    struct error *error = &rail->pipe->error;
+    struct handshake *handshake = &rail->handshake;
+    enum frame_type type = rail->in.header.type;
+    if (type == FRAME_REFUSE && rail->is_initiator) {
+        struct reader in = reader_of(body);
+        return get_outcome(&in, error) ? error->status : wire_violation(error, "an empty refusal");
+    }
+    if (!rail->expected || (type == FRAME_JOIN ? FRAME_OPEN : type) != rail->expected)
+        return wire_violation(error, "a frame that has no place in a handshake");
+    rail->expected = type == FRAME_HELLO ? FRAME_OPEN : type == FRAME_CHALLENGE ? FRAME_WELCOME : 0;
+    if (type == FRAME_HELLO)
+        return handshake_answer_hello(handshake, body, &rail->out.frames, error);
+    if (type == FRAME_CHALLENGE ? handshake_read_challenge(handshake, body, error)
+                                : handshake_unseal(handshake, type, &body, error))
+        return error->status;
+
+    struct reader in = reader_of(body);
+    domain_lock(rail->task.domain);
+    pyxfer_status status =
+        rail_has_failed(rail) ? PYXFER_OK : rail->ops->handshake(rail, type, &in, error);
+    domain_unlock(rail->task.domain);
+    return status;
+}
+
+/* Tells the initiator the pipe's error, after which the rail fails. */
+static void refuse(struct rail *rail)
+{
+    const struct error *why = &rail->pipe->error;
+    /* Health probes come all day, but a real peer that is turned away is worth hearing of. */
+    log_write(&rail->context->log, rail->in.reading == READING_PREAMBLE ? LOG_DEBUG : LOG_INFO,
+              "refused a connection from %s: %s", rail->pipe->remote_name, why->message);
+    size_t start = frame_begin(&rail->out.frames, FRAME_REFUSE, 0);
+    put_outcome(&rail->out.frames, why);
+    frame_end(&rail->out.frames, start);
+    rail->is_refusing = true;
+}
+
+static void expect_header(struct rail_input *in)
+{
+    in->reading = READING_HEADER;
+    in->wanted = (struct iovec){&in->header, sizeof in->header};
+}
+
+static pyxfer_status expect_body(struct rail *rail)
+{
+    struct rail_input *in = &rail->in;
+    size_t length = in->header.body_length;
+    if (length > (rail->is_up          ? WIRE_MAX_BODY
+                  : rail->is_initiator ? MAX_WELCOME
+                                       : WIRE_MAX_HANDSHAKE_BODY))
+        return wire_violation(&rail->pipe->error, "a frame that is too long");
+    in->body.length = 0;
+    in->wanted = (struct iovec){writer_extend(&in->body, length), length};
+    in->reading = READING_BODY;
+    return in->body.failed ? error_no_memory(&rail->pipe->error) : PYXFER_OK;
+}
+
+/* Goes on from bytes that have just come. */
+static pyxfer_status parse(struct rail *rail)
+{
+    struct rail_input *in = &rail->in;
+    if (in->reading == READING_PREAMBLE) {
+        if (memcmp(&in->header, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE - in->wanted.iov_len) != 0)
+            return error_set(&rail->pipe->error, PYXFER_REFUSED,
+                             "the other end does not speak pyxfer's protocol; both ends must run "
+                             "pyxfer, and neither Mooncake");
+        if (!in->wanted.iov_len)
+            expect_header(in);
+        return PYXFER_OK;
+    }
+    if (in->reading == READING_HEADER && !in->wanted.iov_len && expect_body(rail))
+        return rail->pipe->error.status;
+    if (in->wanted.iov_len)
+        return PYXFER_OK;
+    expect_header(in);
+    if (!rail->is_up)
+        return receive_handshake(rail, writer_bytes(&in->body));
+    rail->task.has_worked |= in->header.type != FRAME_HEARTBEAT;
+    pyxfer_status status = rail->ops->frame(rail, in->header, writer_bytes(&in->body));
+    if (in->payload.left)
+        in->reading = READING_PAYLOAD;
+    return status;
+}
+
+static ssize_t receive_frame_bytes(struct rail *rail)
+{
+    struct iovec *wanted = &rail->in.wanted, span = *wanted;
+    struct spans spans = spans_of(&span);
+    ssize_t received = rail->pipe->ops->receive(rail->pipe, &spans);
+    if (received <= 0)
+        return received;
+    wanted->iov_base = (char *)wanted->iov_base + received;
+    wanted->iov_len -= (size_t)received;
+    if (!parse(rail))
+        return received;
+    if (rail->is_up || rail->is_initiator)
+        return -1;
+    refuse(rail);
+    return received;
+}
+
+static ssize_t receive_payload(struct rail *rail)
+{
+    ssize_t received = payload_move(rail, &rail->in.payload, false);
+    if (received > 0 && !rail->in.payload.left) {
+        rail->in.reading = READING_HEADER;
+        if (rail->ops->payload_done(rail, false))
+            return -1;
+    }
+    return received;
+}
+
+int rail_receive(struct rail *rail)
+{
+    size_t total = 0;
+    for (unsigned calls = 0; total < STEP_BYTES && calls < 3 * STEP_FRAMES; calls++) {
+        if (rail_has_failed(rail) || rail->is_refusing)
+            break;
+        ssize_t received =
+            rail->in.reading == READING_PAYLOAD ? receive_payload(rail) : receive_frame_bytes(rail);
+        if (received < 0)
+            return -1;
+        if (!received)
+            break;
+        total += (size_t)received;
+    }
+    if (total)
+        atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
+    return total > 0;
+}

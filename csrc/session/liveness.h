@@ -1,0 +1,23 @@
+/* Heartbeats, and noticing that a rail or a peer has fallen silent.
+ *
+ * Silence is counted in ticks that this process has run, not by the clock, so the time during
+ * which it was stopped is never held against a peer. With nobody connected, nothing ticks.
+ */
+#pragma once
+
+#include "session/session.h"
+
+#define HANDSHAKE_TIME (5 * SECOND)
+#define LONGEST_TICK (250 * MILLISECOND)
+/* A rail that has been silent this long is asked for a heartbeat. */
+#define PING_TICKS 3
+
+void liveness_start(struct session *session);
+void liveness_tick(struct session *session);
+
+/* The soonest that the session could be ended for its silence. */
+int64_t liveness_earliest_loss(const struct session *session);
+
+void liveness_send_heartbeat(struct session_rail *member);
+/* Asks for a heartbeat in return, unless we are waiting for one already. */
+void liveness_ping(struct session_rail *member);

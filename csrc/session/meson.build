@@ -1,0 +1,7 @@
+c_sources += files(
+  'connect_info.c',
+  'disconnects.c',
+  'liveness.c',
+  'report.c',
+  'session.c',
+)

@@ -1,0 +1,10 @@
+c_sources += files(
+  'accept.c',
+  'arrival.c',
+  'listener.c',
+  'messages.c',
+  'regions.c',
+  'revocation.c',
+  'serve.c',
+  'target.c',
+)

@@ -1,0 +1,90 @@
+#include "target/messages.h"
+
+#include "session/connect_info.h"
+#include "target/accept.h"
+#include "target/arrival.h"
+#include "target/revocation.h"
+
+static pyxfer_status receive_connect_info(struct incoming_session *session, struct reader *in,
+                                          struct error *error)
+{
+    struct connect_info info;
+    if (connect_info_read(&session->base, in, &info, error) ||
+        session_check_room(&session->base, error))
+        return error->status;
+    if (session_find_rail(&session->base, info.rail_id))
+        return wire_violation(error, "a rail that is connected twice");
+    struct incoming_rail *rail = incoming_rail_start(session->target, info.transport, NULL);
+    if (!rail)
+        return error_no_memory(error);
+    rail->last_revocation = session->base.context->last_serial;
+    session_add_rail(&session->base, &rail->member, info.rail_id);
+    return connect_info_deliver(&rail->member, info.blob, error);
+}
+
+static void receive_commit(struct incoming_session *session, uint64_t id, struct reader *in,
+                           const struct error *flush)
+{
+    unsigned flags = get_u8(in);
+    struct bytes notification = get_bytes(in);
+    in->failed |= notification.length > PYXFER_MAX_NOTIFICATION;
+    if (in->failed)
+        return;
+    struct error error = *flush;
+    bool failed = error.status || (flags & COMMIT_HAS_REQUEST && rts_check(session, id, &error)) ||
+                  (flags & COMMIT_NOTIFIES &&
+                   notifications_add(&session->base.context->notifications,
+                                     session->base.identity.name, notification, &error));
+    struct writer *out = session_begin(&session->base, MESSAGE_COMMITTED);
+    put_u64(out, id);
+    put_outcome(out, failed ? &error : NULL);
+    session_send(&session->base);
+    if (!failed && flags & COMMIT_HAS_REQUEST)
+        rts_commit(session, id);
+}
+
+/* Closing the rail answers, as only then can nothing more land. */
+static void receive_fence(struct session *session, uint64_t id)
+{
+    static const struct error why = {PYXFER_PEER_LOST, "the initiator gave the rail up"};
+    struct session_rail *member = session_find_rail(session, id);
+    if (member)
+        rail_fail(member->rail, &why);
+    else
+        revocation_send_fenced(session, id, &why);
+}
+
+pyxfer_status target_receive_message(struct session_rail *via, enum message_kind kind,
+                                     struct reader *in, struct error *error)
+{
+    struct incoming_session *session = incoming_of(via->session);
+    if (kind == MESSAGE_CONNECT_INFO)
+        return receive_connect_info(session, in, error);
+    uint64_t number = get_u64(in);
+    switch (kind) {
+    case MESSAGE_SYNC:
+        session_send_number(&session->base, MESSAGE_SYNCED, number);
+        return PYXFER_OK;
+    case MESSAGE_REQUEST_TO_SEND: {
+        uint64_t request = get_u64(in);
+        bool more = get_u8(in);
+        return in->failed ? PYXFER_OK : rts_open(session, number, request, more, error);
+    }
+    case MESSAGE_COMMIT:
+        receive_commit(session, number, in, &incoming_rail_of(via->rail)->flush);
+        return PYXFER_OK;
+    case MESSAGE_ABORT:
+        get_outcome(in, error);
+        rts_abort(session, number, error);
+        return PYXFER_OK;
+    case MESSAGE_FENCE:
+        receive_fence(&session->base, number);
+        return PYXFER_OK;
+    case MESSAGE_REVOKE_CONFIRMED:
+        revocation_confirm(session, number);
+        arrivals_complete_fenced(session->target);
+        return PYXFER_OK;
+    default:
+        return wire_violation(error, "a message that a target does not take");
+    }
+}

@@ -1,0 +1,12 @@
+/* The target's side of a slice. It checks each one again, and trusts nothing from the wire. */
+#pragma once
+
+#include "target/incoming.h"
+
+/* As in struct rail_ops. */
+pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header, struct bytes body);
+int serve_next_output(struct rail *base);
+pyxfer_status serve_payload_done(struct rail *base, bool was_sent);
+
+/* For a rail that is closed. */
+void serve_free(struct incoming_rail *rail);
