@@ -56,14 +56,16 @@ void failover_rail_closed(struct outgoing_session *session, struct outgoing_rail
     struct path_set *paths = &session->paths;
     struct candidate *candidate = &paths->candidates[rail->path];
     bool had_slices = rail->load.slice_count;
+    /* This goes first: taking slices back may confirm a revocation, and the target must know by
+     * then that packets of this rail may still be on their way. */
+    if (!rail->is_fenced && session->base.state == SESSION_OPEN)
+        session_send_number(&session->base, MESSAGE_FENCE, rail->member.id);
     take_back_slices(session, rail);
     candidate->rail = NULL;
     if (session->base.state == SESSION_ENDED)
         return;
     if (candidate->is_wanted || had_slices)
         path_count(paths, rail, &(struct traffic){.errors = 1}, 0);
-    if (!rail->is_fenced && session->base.state == SESSION_OPEN)
-        session_send_number(&session->base, MESSAGE_FENCE, rail->member.id);
     if (!rail->rail.is_up) {
         path_probe_failed(paths, candidate, &rail->rail.failure);
     } else {
