@@ -1,5 +1,6 @@
 """Bytes and messages that the network delivers late, twice, never, or changed."""
 
+import contextlib
 import re
 import struct
 import threading
@@ -16,7 +17,7 @@ from slow_page import SlowPage
 
 PAGE = 4 * KIB
 OLD_BYTES = re.escape(bytes([OLD]) * 64)
-FENCE, COMMIT, WITHDRAW_REGION = message(6), message(4), message(13)
+REQUEST_TO_SEND, COMMIT, FENCE, REVOKE_REGION = map(message, [3, 4, 6, 13])
 
 
 @pytest.fixture
@@ -141,9 +142,42 @@ def test_bytes_in_the_network_are_dropped_after_a_fence(engine, target, path, fe
         transfer.wait()
 
 
+@pytest.mark.parametrize("direction", ["write", "read"])
+def test_disconnect_fences_a_peer_in_its_handshake(stack, make_engine, direction):
+    """The destination's owner disconnects a peer that has not yet given its name."""
+    initiator, target = make_engine("the initiator"), make_engine("the target")
+    ours, theirs = np.full(PAGE, OLD, np.uint8), np.full(PAGE, NEW, np.uint8)
+    target.register(theirs, "pool")
+    with initiator.connect(target.address) as peer:
+        regions = initiator.register(ours), peer.region("pool")
+    owner, other = (target, initiator) if direction == "write" else (initiator, target)
+    relay = stack.enter_context(Relay(target.address))
+    caught = relay.catch(other.name.encode())
+    transfer = getattr(initiator.connect(relay.address, wait=False), direction)(*regions)
+    handshake = caught()
+    with contextlib.suppress(pyxfer.NotFoundError):
+        owner.disconnect(other.name)
+    handshake.release()
+    with pytest.raises(pyxfer.Error):
+        transfer.wait()
+    assert (ours == OLD).all() and (theirs == NEW).all()
+
+
+def test_an_arrival_waits_for_a_part_that_is_late_on_another_handle(engine, target, path):
+    """The target does not even know of that part yet."""
+    arrival, caught = target.expect(7), path.relay.catch(REQUEST_TO_SEND)
+    first = path.write(OLD, request=7, more=True)
+    late = caught()
+    last = engine.connect(target.address).notify(b"", request=7)
+    if not arrival.wait(SETTLE):
+        late.release()
+    assert arrival.wait() and (path.page == OLD).all()
+    assert first.wait() and last.wait()
+
+
 def test_a_write_that_the_target_dropped_fails_before_the_writer_is_told_why(target, path):
     transfer, late = path.write_and_hold()
-    path.relay.catch(WITHDRAW_REGION)
+    path.relay.catch(REVOKE_REGION)
     with ThreadPoolExecutor(1) as thread:
         late.release(keep=PAGE // 2)
         eventually(path.page.any)
@@ -201,7 +235,7 @@ def test_the_sender_hears_of_its_success_though_the_receiver_closes_as_the_answe
 
 
 def test_a_peer_knows_of_an_unregister_once_it_has_returned(path):
-    caught = path.relay.catch(WITHDRAW_REGION)
+    caught = path.relay.catch(REVOKE_REGION)
     delay = threading.Timer(0.02, lambda: caught().release())
     began = time.monotonic()
     delay.start()

@@ -65,6 +65,17 @@ def test_a_part_lost_with_its_connection_fails_the_request(engine, receiver, sen
         arrival.wait()
 
 
+@pytest.mark.parametrize("first_handle", ["stays open", "is closed"])
+def test_a_failed_part_fails_the_last_on_another_handle(engine, receiver, send, first_handle):
+    failing = send(0)
+    send.peer.close() if first_handle == "is closed" else failing.cancel()
+    last = engine.connect(receiver.address).notify(b"", request=7)
+    arrival = receiver.expect(7)
+    with pytest.raises(pyxfer.SenderFailedError):
+        last.wait()
+    assert not arrival.done() or arrival.exception()
+
+
 def test_other_requests_are_not_failed_with_it(receiver, send):
     send(0).cancel()
     arrival = receiver.expect(8)

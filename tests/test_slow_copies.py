@@ -37,7 +37,7 @@ def check_all_wait_for_the_copy(slow, *calls):
 
 
 @pytest.mark.parametrize("fence", ["revoke", "unregister", "disconnect", "close"])
-def test_a_fence_waits_for_a_write_that_is_being_copied(engine, node, slow, transport, fence):
+def test_a_fence_waits_for_a_write_that_is_being_copied(engine, node, slow, fence):
     """So does a second thread that asks for the same, and finds it half done."""
 
     def write(here, **options):
@@ -58,12 +58,12 @@ def test_a_fence_waits_for_a_write_that_is_being_copied(engine, node, slow, tran
     check_all_wait_for_the_copy(slow, call, call)
 
 
-@pytest.mark.parametrize("end", ["cancel", "unregister", "close"])
+@pytest.mark.parametrize("end", ["cancel", "unregister", "close", "disconnect"])
 def test_a_read_that_is_being_copied_ends_only_after_the_copy(node, peer, slow, end):
     pieces = slow.region, peer.region("data"), 0, 0, PAGE
     peer.read(*pieces).wait()
     slow.arm()
     transfer = peer.read(*pieces, request=7)  # waits, so that this thread does not do the copy
     node.call(lambda here: bool(here.engine.expect(7)))
-    call = {"cancel": transfer.cancel, "unregister": slow.region.unregister, "close": peer.close}
-    check_all_wait_for_the_copy(slow, call[end], lambda: eventually(transfer.done, PATIENCE))
+    call = getattr({"cancel": transfer, "unregister": slow.region}.get(end, peer), end)
+    check_all_wait_for_the_copy(slow, call, lambda: eventually(transfer.done, PATIENCE))

@@ -9,7 +9,7 @@ import pyxfer
 from harness import MIB, NEW, SETTLE, eventually
 from relay import Relay, message
 
-WITHDRAW_REGION = message(13)
+REVOKE_REGION = message(13)
 
 
 def test_a_read_fails_though_it_hears_of_the_unregister_only_after_its_copy(stack, make_node):
@@ -35,7 +35,7 @@ def test_a_read_fails_though_it_hears_of_the_unregister_only_after_its_copy(stac
     owner.freeze()
     reader.call(start)
     reader.freeze()
-    relay.catch(WITHDRAW_REGION)
+    relay.catch(REVOKE_REGION)
     owner.thaw()
     owner.call(unregister_and_refill)
     reader.thaw()
