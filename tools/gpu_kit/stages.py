@@ -41,7 +41,7 @@ def script(line: str, allocator: str | None = None, on_double: str = "") -> Comm
 
 def yardstick(engines: str, allocator: str) -> Command:
     line = f"{YARDSTICK}/gpu_yardstick.py --engines {engines} --seconds 0.25 --timeout 30"
-    return script(line, allocator, "--pool-mib 512 --seconds 0.01")
+    return script(line, allocator, "--pool-mib 16 --seconds 0.01")
 
 
 def all_stages() -> list[Stage]:
@@ -78,7 +78,7 @@ def all_stages() -> list[Stage]:
             "busy",
             "Transfers beside a model that fills the GPU",
             50,
-            [script(busy, "default", "--width 128 --pool-mib 128 --seconds 0.2")],
+            [script(busy, "default", "--width 128 --pool-mib 64 --seconds 0.2")],
         ),
         Stage(
             "example",
