@@ -54,7 +54,7 @@ class Engine:
             self._closer = ffi.gc(core.handle, lib.pyxfer_engine_close)
             core.start()
             self._directory = _join.join(core, metadata)
-            _monitor_server.attach(core)
+            _monitor_server.add(core)
         except BaseException:
             core.close()
             raise
@@ -109,7 +109,7 @@ class Engine:
         access: Access | None = None,
         owner: object = None,
     ) -> Region:
-        """Register a range of host or GPU memory, and keep `owner` alive until it is withdrawn."""
+        """Register a range of host or GPU memory, and keep `owner` alive until `unregister`."""
         address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
         return register(self, address, nbytes, name, access, False, owner)
 
@@ -142,7 +142,7 @@ class Engine:
     def disconnect(self, name: str) -> None:
         """Drop every connection to and from the engines with this name, and fence them.
 
-        On return no byte of their transfers so far lands here. A later transfer connects anew.
+        On return their transfers so far write nothing more here. A later transfer connects anew.
         """
         self._core.disconnect(name)
 
@@ -157,7 +157,7 @@ class Engine:
         return self._directory.wait_for_peers(peers, timeout)
 
     def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
-        """Grant a request id to peers' transfers, which move nothing until then.
+        """Accept peers' transfers with this request id, which move nothing until then.
 
         The arrival succeeds once `senders` transfers without `more=True`, and all that came before
         them, have succeeded. It fails as soon as one fails or its sender is lost.
@@ -184,7 +184,7 @@ class Engine:
         return self._core.report()
 
     def close(self) -> None:
-        """End all transfers, as closed, and withdraw all regions. On return no byte lands here."""
+        """End all transfers and unregister all regions. On return nothing more is written here."""
         self._core.close()
         self._finalizer.detach()
 

@@ -54,7 +54,7 @@ class CancelledError(Error):
 
 
 class RevokedError(Error):
-    """The owner withdrew the grant or the region in mid-transfer."""
+    """The owner revoked the request or unregistered the region in mid-transfer."""
 
 
 class RefusedError(Error, ConnectionRefusedError):

@@ -29,10 +29,10 @@ _lock = threading.RLock()  # the collector may close an engine inside any locked
 _server: _Server | None = None
 
 
-def attach(core: Core) -> None:
+def add(core: Core) -> None:
     """Report on an engine until it closes."""
     global _server
-    core.on_close.append(lambda: _detach(core))
+    core.on_close.append(lambda: _remove(core))
     with _lock:
         _monitor.open_engines.add(core)
         if _server and not _server.stopped:
@@ -49,7 +49,7 @@ def attach(core: Core) -> None:
             _log.warning("`pyxfer top` and Prometheus will not see this process: %s", error)
 
 
-def _detach(core: Core) -> None:
+def _remove(core: Core) -> None:
     global _server
     with _lock:
         _monitor.open_engines.discard(core)

@@ -2,11 +2,15 @@
 
 import sys
 from collections.abc import Collection
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from pyxfer import _native
 from pyxfer._errors import InvalidError, InvalidTypeError
 from pyxfer._native import ffi, lib, unsigned
+
+Priority = Literal["high", "normal", "low"]
+
+_PRIORITY_FLAGS = {"high": lib.PYXFER_HIGH_PRIORITY, "normal": 0, "low": lib.PYXFER_LOW_PRIORITY}
 
 
 class Options(TypedDict, total=False):
@@ -17,6 +21,16 @@ class Options(TypedDict, total=False):
     request: int | None
     more: bool
     after: object
+    priority: Priority | None
+
+
+def _priority_flag(priority: object) -> int:
+    word = priority.strip().lower() if isinstance(priority, str) else None
+    if word is None or (flag := _PRIORITY_FLAGS.get(word)) is None:
+        raise (InvalidTypeError if word is None else InvalidError)(
+            f'priority is {priority!r}, but must be "high", "normal" or "low"'
+        )
+    return int(flag)
 
 
 def _ordering(after: Any) -> tuple[int, int]:
@@ -43,6 +57,7 @@ def fill(
     request: int | None = None,
     more: bool = False,
     after: object = None,
+    priority: Priority | None = None,
     **unknown: object,
 ) -> object:
     """Set the members of a pyxfer_transfer_options. Returns the buffer that it then points to."""
@@ -63,6 +78,8 @@ def fill(
         options.flags |= lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
     elif more:
         raise InvalidError("more=True needs a request")
+    if priority is not None:
+        options.flags |= _priority_flag(priority)
     if after is None and gpus:
         if len(gpus) > 1:
             raise InvalidError(

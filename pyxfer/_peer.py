@@ -14,7 +14,7 @@ from pyxfer._connection import Connection
 from pyxfer._core import HasCore
 from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError
 from pyxfer._native import check, encode, ffi, lib, text, unsigned
-from pyxfer._options import Options
+from pyxfer._options import Options, Priority
 from pyxfer._region import Region, RemoteRegion, torch_gpus
 from pyxfer._submit import EMPTY, READ, WRITE, Batch, Piece, Submitter, grid_batch, list_batch
 from pyxfer._transfer import Transfer
@@ -89,7 +89,7 @@ class Peer:
                 ping.cancel()
 
     def regions(self, *, timeout: float | None = None) -> list[RemoteRegion]:
-        """Ask the peer for all the regions that it offers, in the order of their addresses."""
+        """Ask the peer for all regions that peers may use, in the order of their addresses."""
         self.ping(timeout=timeout).wait()
         found: list[RemoteRegion] = []
         info, address = _native.struct("pyxfer_region_info"), 0
@@ -118,6 +118,7 @@ class Peer:
         notify: bytes that the peer receives once every piece has arrived.
         request: move nothing until the peer expects this id.
         more: this sender has further transfers for the request.
+        priority: "high", "normal" or "low", for when transfers compete for a link.
         after: the CUDA stream or event to follow, or False for none. A torch CUDA tensor follows
             torch's current stream by default.
         """
@@ -162,9 +163,11 @@ class Peer:
         timeout: float | None = None,
         request: int | None = None,
         more: bool = False,
+        priority: Priority | None = "normal",
     ) -> Transfer:
         """Start to send a notification by itself."""
         options: Options = {"notify": data, "timeout": timeout, "request": request, "more": more}
+        options["priority"] = priority
         return self._submitter.submit(WRITE, EMPTY, options)
 
     def ping(self, *, timeout: float | None = None) -> Transfer:

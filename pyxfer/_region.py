@@ -43,7 +43,7 @@ class _Described:
 
 
 class RemoteRegion(_Described):
-    """A peer's region, from `Peer.region`. It is refused once the peer withdraws it or restarts."""
+    """A peer's region, from `Peer.region`. It is refused after an unregister or a restart."""
 
     __slots__ = ()
 
@@ -73,7 +73,7 @@ class Region(_Described):
             )
 
     def unregister(self) -> None:
-        """Withdraw the region. On return no byte lands in it. This may be repeated.
+        """On return nothing more is written to the region. This may be repeated.
 
         Raises `StillMappedError` if a peer has not let go of this GPU memory. The registered
         object is then kept alive for the rest of the process.

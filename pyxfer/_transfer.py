@@ -182,7 +182,7 @@ class Succeeded(Transfer):
 
 
 class Arrival(_Operation):
-    """A request that `Engine.expect` has granted. Once it has ended, none of its bytes land.
+    """A request that `Engine.expect` accepts. Once it has ended, nothing is written for it.
 
     Cancelling a task that awaits it revokes it, and so does leaving a `with` block.
     """
@@ -190,7 +190,7 @@ class Arrival(_Operation):
     __slots__ = ()
 
     def revoke(self) -> bool:
-        """Withdraw the grant, with no help from the senders. On return no byte of it lands.
+        """Give it up, with no help from the senders. On return nothing more is written for it.
 
         Returns False if it had already ended in another way.
         """

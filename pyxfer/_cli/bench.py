@@ -105,7 +105,7 @@ def _memory(text: str) -> str:
     return "host" if match[1] else f"cuda:{match[2] or 0}"
 
 
-def _settle_flags(args: argparse.Namespace) -> None:
+def _resolve_flags(args: argparse.Namespace) -> None:
     """Refuse those that would have no effect, and fill in the defaults."""
     sweep, replay = (
         ", ".join(f"--{name.replace('_', '-')}" for name in kind if vars(args)[name] is not None)
@@ -122,7 +122,7 @@ def _settle_flags(args: argparse.Namespace) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    _settle_flags(args)
+    _resolve_flags(args)
     if args.plot:
         require("matplotlib", "plot", "--plot")
         from pyxfer._cli import _plot

@@ -67,8 +67,8 @@ class KVCache:
         self._lock = threading.Lock()  # for the arrivals
         self._closed = False
         try:
-            homes = self._register([tensor for layer in tensors for tensor in layer])
-            self._layout = _layout.build(tensors, names, first_head, homes)
+            positions = self._register([tensor for layer in tensors for tensor in layer])
+            self._layout = _layout.build(tensors, names, first_head, positions)
             if len(record := self._layout.encode()) > _MAX_RECORD:
                 raise LimitError(f"{len(tensors)} layers are too many to describe in 4 MiB")
             self._regions.append(engine.register(record, name=name))
@@ -86,13 +86,13 @@ class KVCache:
                 span = range(earlier.start, max(earlier.stop, span.stop))
             members.append(tensor)
             groups.append((span, members))
-        homes: dict[int, tuple[int, int]] = {}
+        positions: dict[int, tuple[int, int]] = {}
         for span, members in groups:
             read_only, owner = any(tensor.read_only for tensor in members), members[0].owner
             region = register(self._engine, span.start, len(span), None, None, read_only, owner)
             self._regions.append(region)
-            homes |= {one.address: (region._key, one.address - span.start) for one in members}
-        return homes
+            positions |= {one.address: (region._key, one.address - span.start) for one in members}
+        return positions
 
     def send(
         self,
@@ -131,7 +131,7 @@ class KVCache:
         return self._move(READ, peer, pages, remote_pages, tokens, layers, options)
 
     def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
-        """Grant a request, as `Engine.expect` does, and remember it for `revoke`.
+        """Expect a request, as `Engine.expect` does, and remember it for `revoke`.
 
         A request id belongs to the engine, so `senders` counts each cache of each sending rank.
         """
@@ -150,7 +150,7 @@ class KVCache:
         return arrival
 
     def revoke(self, request: int) -> bool:
-        """Withdraw a grant of `expect`. On return no byte of it lands, so its pages can be reused.
+        """Give up a request of `expect`. On return its pages are left alone, and can be reused.
 
         Returns False if the request is unknown, or had already ended in another way.
         """
@@ -159,7 +159,7 @@ class KVCache:
         return arrival is not None and arrival.revoke()
 
     def close(self) -> None:
-        """Revoke its grants and unregister its memory. On return no byte lands in it."""
+        """Revoke its requests and unregister its memory. On return nothing writes to it."""
         self._closed = True
         for request in list(self._arrivals):
             self.revoke(request)
@@ -197,7 +197,7 @@ class KVCache:
         layers = _layer_range(layers, len(self._layout.layers))
         if options.get("request") is not None:
             options.setdefault("more", layers.stop < len(self._layout.layers))
-        plan, writes = self._plan(peer, options.get("timeout")), direction == WRITE
+        plan, writes = self._plan(peer, options), direction == WRITE
         here = _page_list(pages, "pages", plan.local.pages)
         there = _page_list(remote_pages, "remote_pages", plan.remote.pages)
         tokens = _token_range(
@@ -209,8 +209,9 @@ class KVCache:
         batch = grid_batch(table, uint64_array(rows, "pages"), uint64_array(remote_rows, "pages"))
         return peer._submitter.submit(direction, batch, options, torch_gpus(self._regions))
 
-    def _plan(self, peer: Peer, timeout: float | None) -> Plan:
+    def _plan(self, peer: Peer, options: Options) -> Plan:
         """Return the plan for the cache that the peer has now, which a restart changes."""
+        timeout, priority = options.get("timeout"), options.get("priority")
         if not peer.connected:
             peer.ping(timeout=timeout).wait()
         known, info = self._plans.get(peer), _native.struct("pyxfer_region_info")
@@ -226,7 +227,7 @@ class KVCache:
         record = bytearray(min(remote.nbytes, _MAX_RECORD))
         local = self._engine.register(record, access="local")
         try:
-            peer.read(local, remote, 0, 0, len(record), timeout=timeout).wait()
+            peer.read(local, remote, 0, 0, len(record), timeout=timeout, priority=priority).wait()
             local.unregister()
         except BaseException:  # unlike a `with` block, this leaves Ctrl-C no gap
             local.unregister()

@@ -127,9 +127,12 @@ def extent(tensor: Memory) -> range:
 
 
 def build(
-    layers: list[list[Memory]], axes: list[str], first_head: int, homes: dict[int, tuple[int, int]]
+    layers: list[list[Memory]],
+    axes: list[str],
+    first_head: int,
+    positions: dict[int, tuple[int, int]],
 ) -> Layout:
-    """`homes` gives the region's key and the offset in it, by a tensor's address."""
+    """`positions` gives the region's key and the offset in it, by a tensor's address."""
     geometry: list[int] = []
     result: list[list[Part]] = []
     for index, tensors in enumerate(layers):
@@ -148,7 +151,7 @@ def build(
                     f"layer {index} has {own} pages, tokens a page and heads, but layer 0 has "
                     f"{geometry}: make a KVCache for each kind of layer"
                 )
-            key, offset = homes[tensor.address]
+            key, offset = positions[tensor.address]
             for half in range(sizes["kv"]):
                 element = tensor.dtype, tensor.itemsize, sizes["dim"]
                 result[-1].append(Part(key, offset + half * gap, *element, *strides))

@@ -1,3 +1,3 @@
-"""Stand-ins that let programs written for other transfer engines run on pyxfer."""
+"""Replacements that let programs written for other transfer engines run on pyxfer."""
 
 __all__: list[str] = []

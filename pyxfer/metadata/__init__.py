@@ -14,7 +14,7 @@ class Store(Protocol):
 
     An engine calls its store from one thread of its own, so a call may block, though it should
     give up within seconds. Any exception counts as an outage and the call is repeated later,
-    except that `PermissionError` is final.
+    except that `PermissionError` is not retried.
     """
 
     def get(self, name: str, /) -> bytes | None:

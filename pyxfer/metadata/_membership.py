@@ -21,8 +21,8 @@ from pyxfer._submit import EMPTY, WRITE, Submitter
 from pyxfer._threads import Job
 from pyxfer.metadata import Store
 from pyxfer.metadata._directory import Directory, is_address
-from pyxfer.metadata._keeper import Keeper
 from pyxfer.metadata._record import NewerRecordError, Record
+from pyxfer.metadata._thread import StoreThread
 
 T = TypeVar("T")
 
@@ -66,10 +66,10 @@ class Membership(Directory):
         self._lookups = weakref.WeakKeyDictionary()
         self._recheck: Job[None] | None = None
         self._renewal_due = time.monotonic() + self._ttl / 3
-        self._keeper = Keeper(self._ttl / 3)
+        self._thread = StoreThread(self._ttl / 3)
 
     def start(self) -> None:
-        self._keeper.start(self._maintain)
+        self._thread.start(self._maintain)
         self._ask(self._claim, self._deadline(min(self._timeout, self._ttl)))
         self._joined = True
 
@@ -79,20 +79,20 @@ class Membership(Directory):
         # Not `_swap`: a job that is never run must not refer to this object, which holds it.
         own = self._own
         release = functools.partial(self._store.swap, own.name, own.encode(), None, self._ttl)
-        self._keeper.submit(release)
-        self._keeper.submit(self._close_store)
-        self._keeper.stop()
+        self._thread.submit(release)
+        self._thread.submit(self._close_store)
+        self._thread.stop()
         if self._joined:
-            self._keeper.thread.join(_RELEASE_TIMEOUT)
+            self._thread.join(_RELEASE_TIMEOUT)
 
     def _maintain(self) -> float:
-        """The keeper's chore."""
+        """The store thread's periodic job."""
         if time.monotonic() >= self._renewal_due:
             interval = self._renew()
             self._renewal_due = time.monotonic() + interval
         return min(self._follow_connecting(), self._renewal_due - time.monotonic())
 
-    # The engine's own name. These run on the keeper's thread.
+    # The engine's own name. These run on the store thread.
 
     def _swap(self, old: bytes | None, new: bytes | None) -> bool:
         return self._store.swap(self._own.name, old, new, self._ttl)
@@ -212,12 +212,12 @@ class Membership(Directory):
         if started > looked_up + _LOOKUP_WAIT:
             lookup = self._lookups.get(connection)
             if not lookup or lookup.done:
-                lookup = self._keeper.submit(functools.partial(self._follow, [connection]))
+                lookup = self._thread.submit(functools.partial(self._follow, [connection]))
                 self._lookups[connection] = lookup
             lookup.wait(wait)
         if not self._recheck or self._recheck.done:
-            soon = functools.partial(self._keeper.run_chore_within, _FOLLOW_INTERVAL)
-            self._recheck = self._keeper.submit(soon)
+            soon = functools.partial(self._thread.run_periodic_within, _FOLLOW_INTERVAL)
+            self._recheck = self._thread.submit(soon)
         return timeout and max(timeout - (time.monotonic() - started), timeout / 2)
 
     def _follow(self, connections: list[Connection]) -> None:
@@ -284,7 +284,7 @@ class Membership(Directory):
         return time.monotonic() + min(_native.deadline(timeout) or self._timeout, 1e9)
 
     def _is_failing(self) -> bool:
-        return bool(_is_outage(self._trouble)) or self._keeper.busy_for() > _LOOKUP_WAIT
+        return bool(_is_outage(self._trouble)) or self._thread.busy_for() > _LOOKUP_WAIT
 
     def _lookup_wait(self, timeout: float | None, most: float) -> float:
         """How long a caller that can do without the store may wait for it."""
@@ -303,10 +303,10 @@ class Membership(Directory):
             pause = min(pause * 1.5, 0.5)
 
     def _ask(self, function: Callable[[], T], deadline: float) -> T:
-        """Run a job on the keeper's thread, again after each outage until the deadline."""
+        """Run a job on the store thread, again after each outage until the deadline."""
         cause: BaseException | None = self._trouble if _is_outage(self._trouble) else None
         for _ in self._attempts(deadline):
-            job = self._keeper.submit(function)
+            job = self._thread.submit(function)
             if not job.wait(deadline - time.monotonic()):
                 job.cancel()
                 break

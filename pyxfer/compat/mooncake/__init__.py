@@ -1,4 +1,4 @@
-"""A stand-in for `mooncake.engine`, with its calls, arguments and return codes.
+"""A replacement for `mooncake.engine`, with its calls, arguments and return codes.
 
 The reason behind every error code goes to the `pyxfer` logger. Both ends must run pyxfer.
 """

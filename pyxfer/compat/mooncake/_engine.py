@@ -88,7 +88,7 @@ class TransferEngine(Regions, Transfers):
 
     @coded(0)
     def get_first_buffer_address(self, segment_name: str, /) -> int:
-        """Return the start of the oldest region that the peer offers, or 0."""
+        """Return the start of the oldest region that the peer has opened to us, or 0."""
         regions = self._open.peer(segment_name).regions(timeout=self._open.connect_timeout)
         if not regions:
             raise pyxfer.NotFoundError(f"{segment_name!r} has registered no memory")

@@ -82,12 +82,12 @@ class Regions(Base):
 
     @coded(-1, _REGISTRATION_CODES)
     def unregister_memory(self, buffer_addr: int, /) -> int:
-        """Withdraw a region. On return no byte lands in it."""
+        """On return nothing more is written to the region."""
         return self._unregister_all([buffer_addr])
 
     @coded(-1, _REGISTRATION_CODES)
     def batch_unregister_memory(self, buffer_addresses: Numbers, /) -> int:
-        """Withdraw all of these regions, or, if one is unknown, none."""
+        """Unregister all of these regions, or, if one is unknown, none."""
         return self._unregister_all(buffer_addresses)
 
     @coded(0)

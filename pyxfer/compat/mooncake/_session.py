@@ -108,8 +108,8 @@ def failed(target: str, direction: int, error: Exception) -> int:
 
 
 def nic_matrix(settings: dict[str, Any]) -> dict[str, list[list[str]]]:
-    places = _native.survey(**settings).get("rdma", {}).get("locations", [])
-    matrix = {place["name"]: [place["preferred"], place["fallback"]] for place in places}
+    locations = _native.survey(**settings).get("rdma", {}).get("locations", [])
+    matrix = {one["name"]: [one["preferred"], one["fallback"]] for one in locations}
     return matrix or {"cpu:0": [[], []]}
 
 

@@ -40,12 +40,12 @@ def _original() -> ModuleType | None:
     spec = PathFinder.find_spec(__name__, folders)
     if spec is None or spec.loader is None:
         return None
-    stand_in = sys.modules.pop(__name__)  # or the extension would be loaded into this module
+    replacement = sys.modules.pop(__name__)  # or the extension would be loaded into this module
     try:
         module = module_from_spec(spec)
         spec.loader.exec_module(module)
     finally:
-        sys.modules[__name__] = stand_in
+        sys.modules[__name__] = replacement
     return module
 
 

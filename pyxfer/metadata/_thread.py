@@ -10,24 +10,24 @@ from pyxfer._threads import Daemon, Job
 T = TypeVar("T")
 
 
-class Keeper:
-    """Runs jobs in order, and `chore` whenever it is due. `chore` returns the next interval."""
+class StoreThread:
+    """Runs jobs in order, and `periodic` whenever it is due, which returns the next interval."""
 
     def __init__(self, interval: float) -> None:
         self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._busy_since: float | None = None
         self._due = time.monotonic() + interval
         # A daemon, which an executor's threads are not: a hung store must not hold up the exit.
-        self.thread = Daemon("pyxfer-metadata")
+        self._daemon = Daemon("pyxfer-metadata")
 
-    def start(self, chore: Callable[[], float]) -> None:
-        self.thread.start(lambda: self._run(chore))
+    def start(self, periodic: Callable[[], float]) -> None:
+        self._daemon.start(lambda: self._run(periodic))
 
     def submit(self, function: Callable[[], T]) -> Job[T]:
         self._jobs.put(job := Job(function))
         return job
 
-    def run_chore_within(self, seconds: float) -> None:
+    def run_periodic_within(self, seconds: float) -> None:
         """Only for jobs, since the thread does not wake for it."""
         self._due = min(self._due, time.monotonic() + seconds)
 
@@ -35,12 +35,15 @@ class Keeper:
         """End the thread after the jobs submitted so far."""
         self._jobs.put(None)
 
+    def join(self, timeout: float) -> None:
+        self._daemon.join(timeout)
+
     def busy_for(self) -> float:
         """How long the call under way has taken."""
         since = self._busy_since
         return 0 if since is None else time.monotonic() - since
 
-    def _run(self, chore: Callable[[], float]) -> None:
+    def _run(self, periodic: Callable[[], float]) -> None:
         while True:
             self._busy_since = None
             try:
@@ -54,5 +57,5 @@ class Keeper:
                 job.run()
                 del job  # its error's traceback may come to refer to an engine
             if time.monotonic() >= self._due:
-                interval = chore()
+                interval = periodic()
                 self._due = time.monotonic() + interval
