@@ -64,7 +64,8 @@ def fill(
     if unknown:
         known = ", ".join(Options.__annotations__)
         raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")
-    options.timeout = _native.deadline(timeout)
+    if timeout is not None:
+        options.timeout = _native.deadline(timeout)
     if notify is not None:
         try:
             notify = ffi.new("char[]", memoryview(notify).tobytes())

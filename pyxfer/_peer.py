@@ -200,7 +200,7 @@ class Peer:
         lengths: Any,
         options: Options,
     ) -> Transfer:
-        if type(local) is not Region or type(remote) is not RemoteRegion:
+        if type(local) is not Region or type(remote) is not RemoteRegion:  # this saves a call
             _check_ends(local, remote)
         gpus = () if local._tensor is None else torch_gpus((local,))
         if type(here) is type(there) is type(lengths) is int:

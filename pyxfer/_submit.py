@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections import deque
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _FIELDS = ffi.typeof("pyxfer_field[]")
 _submit_grid = lib.pyxfer_submit_grid
 _pack_field = struct.Struct("2Q 8x 2Q 8x Q").pack_into  # a pyxfer_field with no strides
 _ZERO, _HANDLE = 7, 8  # positions in `_Arguments.words`, after the field
+_UNDESCRIBED = Succeeded()
 
 
 class Batch(NamedTuple):
@@ -60,7 +62,7 @@ class _Arguments:
 
     def __init__(self, flags: int, wait: float) -> None:
         info = _native.struct("pyxfer_transfer_info")
-        self.result = ffi.buffer(info)  # describes a transfer that succeeded within the call
+        self.result = memoryview(ffi.buffer(info))  # of a transfer that succeeded within the call
         self.options = options = _native.struct("pyxfer_transfer_options")
         options.flags, options.wait, options.result = flags, wait, info
         self.options_bytes = ffi.buffer(options)
@@ -77,7 +79,8 @@ class Submitter:
     """Starts transfers on one connection.
 
     flags: pyxfer_transfer_flag bits for every transfer.
-    blocks: `submit` returns only after success, or raises. As a rule that is one C call.
+    blocks: `submit` returns only after success, or raises, and its result is not to be used. As a
+        rule that is one C call.
     """
 
     __slots__ = ("_blocks", "_connection", "_engine", "_flags", "_handle", "_spare")
@@ -87,7 +90,7 @@ class Submitter:
     ) -> None:
         self._engine, self._connection, self._handle = engine, connection, connection.handle
         self._flags, self._blocks = flags, blocks
-        self._spare: list[_Arguments] = []  # at most one for each thread that ever overlapped
+        self._spare: deque[_Arguments] = deque()  # at most one for each thread that ever overlapped
 
     def submit(
         self,
@@ -106,40 +109,46 @@ class Submitter:
             arguments = self._spare.pop()
         except IndexError:
             arguments = _Arguments(self._flags, SIGNAL_INTERVAL if self._blocks else 0)
-        words = arguments.words
         if type(batch) is Batch:
             function, description, _ = batch
         else:
             local, here, remote, there, length = batch  # type: ignore[misc]
-            _pack_field(words, 0, local, here, remote, there, length)
+            _pack_field(arguments.words, 0, local, here, remote, there, length)
             function, description = _submit_grid, arguments.grid
         if options or gpus:
             _notification = fill(arguments.options, gpus, **options or {})
         try:
-            status = function(
+            if status := function(
                 self._handle, direction, description, arguments.options, arguments.out
-            )
-            if status:
+            ):
                 raise _native.error(status)
             if options or gpus:
                 arguments.options_bytes[:] = arguments.defaults
-            transfer: Transfer
-            if words[_HANDLE]:
-                transfer = adopt(Transfer, arguments.out, self._engine, self._connection)
-                if self._blocks:
-                    try:
-                        transfer.wait()
-                    except BaseException:
-                        transfer.cancel()
-                        raise
-            else:
-                transfer = Succeeded()
-                transfer._engine, transfer._connection = self._engine, self._connection
-                transfer._result = arguments.result[:]
+            if arguments.words[_HANDLE]:
+                running = self._adopt(arguments.out)
+                self._spare += (arguments,)  # not a call, which Ctrl-C could follow
+                return running
         except BaseException:
             lib.pyxfer_transfer_free(arguments.out[0])
             raise
-        self._spare += (arguments,)  # not a call, which Ctrl-C could follow
+        if self._blocks:
+            transfer = _UNDESCRIBED
+        else:
+            transfer = Succeeded()
+            transfer._engine = self._engine
+            transfer._connection = self._connection
+            transfer._result = arguments.result.tobytes()
+        self._spare.append(arguments)
+        return transfer
+
+    def _adopt(self, out: Any) -> Transfer:
+        transfer = adopt(Transfer, out, self._engine, self._connection)
+        if self._blocks:
+            try:
+                transfer.wait()
+            except BaseException:
+                transfer.cancel()
+                raise
         return transfer
 
     def _refresh(self, options: Options) -> Options:

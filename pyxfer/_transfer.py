@@ -177,6 +177,9 @@ class Succeeded(Transfer):
     _result: bytes  # its pyxfer_transfer_info
     _handle, _status = None, 0
 
+    def wait(self, timeout: float | None = None) -> bool:
+        return True
+
     def _describe(self, info: Any) -> None:
         ffi.buffer(info)[:] = self._result
 

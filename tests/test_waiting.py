@@ -11,7 +11,7 @@ import pyxfer
 from harness import PATIENCE, eventually, pattern
 from pyxfer import _native
 from pyxfer._native import ffi, lib
-from pyxfer._submit import Submitter
+from pyxfer._submit import _Arguments
 
 
 @pytest.fixture
@@ -208,17 +208,17 @@ def test_closing_wakes_every_task(engine, peer):
 
 
 def test_a_transfer_that_ends_within_its_submission_behaves_like_any_other(engine, node):
-    """Such a transfer gets no handle. A submitter that blocks makes that the rule."""
+    """Such a transfer gets no handle. Here the C library is told to wait, so that none does."""
     ours, peer = pattern(1024, 1), engine.connect(node.address)
     node.register("theirs", 1024)
     local, remote = engine.register(ours), peer.region("theirs")
-    peer._submitter = Submitter(engine, peer._connection, blocks=True)
+    peer._submitter._spare.append(_Arguments(0, wait=PATIENCE))
     transfers = [
         peer.write(local, remote, at, at, 2, **({"timeout": 60} if at % 16 else {}))
         for at in range(0, 1024, 2)
     ]
     assert np.array_equal(node.memory("theirs"), ours) and peer.name == node.name
-    assert any(transfer._handle is None for transfer in transfers)
+    assert all(transfer._handle is None for transfer in transfers)
     for transfer in transfers:
         assert isinstance(transfer, pyxfer.Transfer) and repr(transfer) == "<pyxfer.Transfer: ok>"
         assert transfer.done() and transfer.exception() is None and not transfer.cancel()
@@ -252,6 +252,19 @@ def test_a_bad_piece_is_refused_and_the_next_is_not(engine, target, peer, piece,
     with pytest.raises(error):
         peer.read(local, remote, *piece).wait()
     assert peer.read(local, remote, 0, 0, 16).wait()
+
+
+def test_a_submission_never_waits_for_a_frozen_peer(engine, node, transport):
+    peer = engine.connect(node.address)
+    node.register("theirs", 16)
+    ends = engine.register(bytearray(16)), peer.region("theirs")
+    for _ in range(20):
+        peer.write(*ends, 0, 0, 16).wait()
+    node.freeze()
+    held = peer.write(*ends, 0, 0, 16)
+    assert not held.done()
+    node.thaw()
+    assert held.wait()
 
 
 def test_options_do_not_carry_over_to_the_next_transfer(engine, target, peer):

@@ -7,6 +7,8 @@
 
 /* Sending this much takes the caller less time than waking a worker would. */
 #define INLINE_BYTES (64 * KIB)
+/* About what it costs both ends to wake a worker for a reply. A lone transfer polls this long. */
+#define INLINE_REPLY_TIME (15 * MICROSECOND)
 #define MAX_MESSAGE_BACKLOG (64 * MIB)
 
 /* A large batch takes milliseconds to check, so this holds the lock only for each lookup. */
@@ -159,11 +161,12 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     }
     struct place place = HOST_PLACE;
     struct task *borrowed = NULL;
-    bool follows_device = transfer->awaits_device;
+    bool follows_device = transfer->awaits_device, is_alone = false;
     pyxfer_status status = check(transfer, error);
     if (!status && !(status = prepare_devices(transfer, &place, error))) {
         domain_lock(&peer->domain);
         status = admit(transfer, error);
+        is_alone = peer->unfinished == 1;
         if (!status && !follows_device && (options->wait != 0 || batch->bytes <= INLINE_BYTES))
             borrowed = task_borrow_woken(&peer->domain);
         domain_unlock(&peer->domain);
@@ -179,7 +182,8 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     if (options->wait != 0)
         wait_until(*handle, borrowed, clock_after(transfer->handle.submitted, options->wait));
     else if (borrowed)
-        task_progress(borrowed, &transfer->handle.status, 0);
+        task_progress(borrowed, &transfer->handle.status,
+                      is_alone && borrowed->replies_quickly ? clock_now() + INLINE_REPLY_TIME : 0);
     return PYXFER_OK;
 }
 

@@ -51,6 +51,8 @@ struct task {
     bool is_moving, is_on_caller;
     bool has_worked;   /* set by a step after which more is likely to come */
     bool needs_muting; /* its descriptor becomes readable even while it is polled */
+    /* A reply comes sooner than a sleeping thread could be woken for it, as on shared memory. */
+    bool replies_quickly;
     int64_t poll_until;
     int64_t poll_due; /* a step sets it to be stepped again by then, with no event; else 0 */
     int watched_fd;   /* or -1 */

@@ -39,6 +39,7 @@ static bool start_handshake(struct rail *rail)
     }
     rail->is_started = true;
     rail->task.needs_muting = !rail->pipe->ops->wake;
+    rail->task.replies_quickly = rail->pipe->ops->wake && !rail->pipe->ops->post;
     put_raw(&rail->out.frames, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE);
     rail->expected = rail->is_initiator ? FRAME_CHALLENGE : FRAME_HELLO;
     if (rail->is_initiator && handshake_write_hello(&rail->handshake, &rail->out.frames, &error))
