@@ -169,6 +169,6 @@ def test_the_c_log_reaches_logging(make_engine, node, caplog):
     peer = make_engine().connect(node.address)
     caplog.clear()
     node.kill()
-    eventually(lambda: any(node.address in message for message in caplog.messages))
+    eventually(lambda: any(f"to '{node.address}': " in message for message in caplog.messages))
     assert {record.name for record in caplog.records} == {"pyxfer"}
     assert not peer.connected

@@ -28,7 +28,8 @@ static const struct setting {
 #define CHOICE(name, preset, choices, help) ROW(name, TYPE_CHOICE, preset, help, choices, 0, 0)
 #define NUMBER(name, preset, least, most, help)                                                    \
     ROW(name, TYPE_NUMBER, preset, help, NULL, least, most)
-#define SECONDS(name, preset, help) ROW(name, TYPE_SECONDS, preset, help, NULL, 0, 0)
+#define SECONDS(name, preset, help) ROW(name, TYPE_SECONDS, preset, help, NULL, 1, 0)
+#define SECONDS_OR_0(name, preset, help) ROW(name, TYPE_SECONDS, preset, help, NULL, 0, 0)
 #define SWITCH(name, preset, help)                                                                 \
     ROW(name, TYPE_SWITCH, preset, help, "no,yes,0,1,false,true,off,on", 0, 0)
 #include "base/settings.def"
@@ -44,7 +45,8 @@ static bool holds_text(const struct setting *setting)
     return setting->type == TYPE_TEXT || setting->type == TYPE_HIDDEN;
 }
 
-static pyxfer_status parse_seconds(const char *text, int64_t *value, struct error *error)
+static pyxfer_status parse_seconds(const char *text, bool allows_0, int64_t *value,
+                                   struct error *error)
 {
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain)
@@ -52,9 +54,10 @@ static pyxfer_status parse_seconds(const char *text, int64_t *value, struct erro
     char *end = NULL;
     double seconds = strtod_l(text, &end, plain);
     freelocale(plain);
-    if (*end || !(seconds > 0 && seconds <= MAX_SECONDS))
-        return error_set(error, PYXFER_INVALID, "a positive number of seconds");
-    *value = MAX(clock_after(0, seconds), 1);
+    if (*end || !((allows_0 ? seconds >= 0 : seconds > 0) && seconds <= MAX_SECONDS))
+        return error_set(error, PYXFER_INVALID, "%sa positive number of seconds",
+                         allows_0 ? "0 or " : "");
+    *value = MAX(clock_after(0, seconds), seconds > 0);
     return PYXFER_OK;
 }
 
@@ -63,7 +66,7 @@ static pyxfer_status parse(const struct setting *setting, const char *text, int6
                            struct error *error)
 {
     if (setting->type == TYPE_SECONDS)
-        return parse_seconds(text, value, error);
+        return parse_seconds(text, !setting->least, value, error);
     if (setting->type == TYPE_NUMBER) {
         char *end = NULL;
         *value = strtoll(text, &end, strncasecmp(text, "0x", 2) ? 10 : 16);

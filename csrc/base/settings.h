@@ -10,6 +10,7 @@ struct settings {
 #define CHOICE(name, ...) int64_t name;
 #define NUMBER(name, ...) int64_t name;
 #define SECONDS(name, ...) int64_t name;
+#define SECONDS_OR_0(name, ...) int64_t name;
 #define SWITCH(name, ...) int64_t name;
 #include "base/settings.def"
 #undef TEXT
@@ -17,6 +18,7 @@ struct settings {
 #undef CHOICE
 #undef NUMBER
 #undef SECONDS
+#undef SECONDS_OR_0
 #undef SWITCH
 };
 

@@ -79,3 +79,12 @@ bool text_read_file(const char *path, char *text, size_t capacity)
     text[trimmed_length(text)] = '\0';
     return count == 0 && is_text;
 }
+
+/* FNV-1a. */
+uint64_t text_hash(const char *text, uint64_t seed)
+{
+    uint64_t hash = seed ^ UINT64_C(14695981039346656037);
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * UINT64_C(1099511628211);
+    return hash;
+}

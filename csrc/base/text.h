@@ -19,6 +19,8 @@ int text_position(const char *list, const char *item);
 void text_copy(char *to, size_t capacity, const char *from);
 void text_append(char *to, size_t capacity, const char *separator, const char *item);
 
+uint64_t text_hash(const char *text, uint64_t seed);
+
 /* Reads a small file, cut to fit and without the white space at its end. Sets errno on
  * failure, to EILSEQ if the file holds a NUL. */
 bool text_read_file(const char *path, char *text, size_t capacity);

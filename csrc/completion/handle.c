@@ -1,8 +1,8 @@
 #include "completion/handle.h"
 
 #include "loop/loop.h"
+#include "loop/spin.h"
 
-#include <sched.h>
 #include <stdlib.h>
 
 /* One thread's interest in one handle. */
@@ -95,9 +95,13 @@ pyxfer_status handle_sleep(struct pyxfer_transfer *handle, int64_t deadline)
 
 pyxfer_status handle_wait(struct pyxfer_transfer *handle, int64_t deadline)
 {
-    int64_t until = MIN(clock_now() + handle->domain->loop->settings->spin, deadline);
-    while (handle->status == PYXFER_PENDING && clock_now() < until)
-        sched_yield();
+    struct spin *spin = spin_of_thread();
+    int64_t now = clock_now(), until = MIN(now + handle->domain->loop->settings->spin, deadline);
+    spin->shares_core = true; /* another thread does the work, and may need this core for it */
+    for (; handle->status == PYXFER_PENDING && now < until && spin_is_allowed(spin, now);
+         now = clock_now())
+        spin_pause(spin, false, now);
+    spin->idle_since = 0;
     return handle_sleep(handle, deadline);
 }
 

@@ -41,13 +41,16 @@ void channel_rewind(struct channel *channel)
 }
 
 void channel_write_heartbeat(struct channel *channel, unsigned flags,
-                             struct one_sided_bytes unreported, struct writer *out)
+                             struct one_sided_bytes unreported, size_t padding, struct writer *out)
 {
     size_t start = frame_begin(out, FRAME_HEARTBEAT, flags);
     put_u64(out, channel->reported = channel->received);
     put_stamp(out);
     put_u64(out, unreported.written);
     put_u64(out, unreported.read);
+    void *zeros = padding ? writer_extend(out, padding) : NULL;
+    if (zeros)
+        memset(zeros, 0, padding);
     frame_end(out, start);
 }
 

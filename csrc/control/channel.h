@@ -31,8 +31,10 @@ struct one_sided_bytes {
     uint64_t written, read;
 };
 
+#define HEARTBEAT_BYTES 32 /* of its body, without padding */
+
 void channel_write_heartbeat(struct channel *channel, unsigned flags,
-                             struct one_sided_bytes unreported, struct writer *out);
+                             struct one_sided_bytes unreported, size_t padding, struct writer *out);
 pyxfer_status channel_read_heartbeat(struct channel *channel, struct bytes body,
                                      struct one_sided_bytes *unreported, struct error *error);
 

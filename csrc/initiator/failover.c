@@ -10,10 +10,7 @@ static void await_fence(struct outgoing_session *session, struct outgoing_rail *
 {
     schedule_unassign(rail, slice);
     list_append(&session->scheduler.unfenced, &slice->node);
-    if (handle_is_completing(&slice->transfer->handle))
-        return;
-    slice->transfer->retries++;
-    path_count(&session->paths, rail, &(struct traffic){.retries = 1}, 0);
+    schedule_count_retry(rail, slice);
 }
 
 static void take_back_slices(struct outgoing_session *session, struct outgoing_rail *rail)

@@ -6,10 +6,13 @@ c_sources += files(
   'parts.c',
   'path.c',
   'peer.c',
+  'priority.c',
   'report.c',
   'request.c',
   'route.c',
   'schedule.c',
+  'stripe.c',
   'submit.c',
   'transfer.c',
+  'window.c',
 )

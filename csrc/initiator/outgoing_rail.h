@@ -2,14 +2,18 @@
 #pragma once
 
 #include "batch/batch.h"
+#include "initiator/priority.h"
+#include "initiator/window.h"
 #include "session/session.h"
 
 /* schedule.c: the slices that a rail has been given. */
 struct rail_load {
     struct list queued, streamed, posted; /* not begun, in the stream, and with the NIC */
     unsigned slice_count, bulk_count, device_count;
-    uint64_t slice_bytes, bulk_bytes; /* "bulk" is what counts against the window */
-    uint64_t window, last_turn;
+    uint64_t bytes;
+    uint64_t bulk_bytes[PRIORITIES], small_bytes[PRIORITIES];
+    struct window window; /* from its first use */
+    uint64_t last_turn;
 };
 
 /* request.c: one direction of its data. */

@@ -44,6 +44,7 @@ static bool start_rail(struct path_set *paths, struct candidate *candidate)
     rail->rail.is_initiator = rail->rail.task.expects_nothing = true;
     rail->rail.transport = candidate->transport;
     rail->rail.lane = path ? path->lane : 0;
+    rail->rail.needs_probe = session->has_lost_rail;
     rail->member.rail = &rail->rail;
     rail->path = (size_t)(candidate - paths->candidates);
     list_init(&rail->load.queued);

@@ -14,6 +14,7 @@ struct initiator {
     struct list peers;    /* holds no references, and has closed ones too */
     char last_fallback[512];
     struct part_table parts;
+    struct priorities priorities;
     _Atomic uint64_t transfers, errors, bytes_written, bytes_read;
 };
 

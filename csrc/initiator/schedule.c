@@ -1,17 +1,16 @@
 #include "initiator/schedule.h"
 
-#include "initiator/route.h"
-#include "initiator/transfer.h"
+#include "initiator/stripe.h"
 #include "session/liveness.h"
+#include "session/stall.h"
 
 #include <stdlib.h>
 
-/* A transfer this small does not wait for room in a window. */
-#define SMALL_BYTES (64 * KIB)
-#define SLICES_PER_WINDOW 4
-/* A window holds what its rail can send in about this time. So a slow rail takes little, is not
- * left with the tail of a transfer, and keeps a small transfer waiting no longer than this. */
+/* A window holds what its rail can send in about this time, which is as long as a more urgent
+ * transfer then waits. Low priority keeps to a quarter of it. */
 #define WINDOW_TIME (10 * MILLISECOND)
+/* By more urgent slices, so that none starves in a rail's queue. */
+#define MOST_OVERTAKEN 8
 
 static const struct error no_memory = {PYXFER_NO_MEMORY, "out of memory"};
 
@@ -26,11 +25,6 @@ static struct outgoing_session *session_of(const struct outgoing_rail *rail)
     return outgoing_of(rail->member.session);
 }
 
-static bool is_small(const struct transfer *transfer)
-{
-    return transfer->batch.bytes <= SMALL_BYTES;
-}
-
 /* Puts the transfer at the back of the queue of the route that its next bytes take. */
 static void enqueue(struct transfer *transfer)
 {
@@ -42,64 +36,30 @@ static void enqueue(struct transfer *transfer)
     struct route *route = route_find(transfer->session, &range->sides[LOCAL].region->local,
                                      &range->sides[REMOTE].region->remote);
     if (route)
-        list_append(is_small(transfer) ? &route->queues.small : &route->queues.bulk,
+        list_append((transfer_is_small(transfer) ? route->queues.small : route->queues.bulk) +
+                        transfer->priority,
                     &transfer->in_queue);
     else
         transfer_fail_later(transfer, &no_memory);
-}
-
-static uint64_t widest_window(const struct outgoing_rail *rail)
-{
-    return SLICES_PER_WINDOW * rail_transport(&rail->rail)->slice_bytes;
-}
-
-static uint64_t slice_limit(const struct route *route, const struct outgoing_rail *rail)
-{
-    if (route_is_for_host(route))
-        return rail->load.window / SLICES_PER_WINDOW;
-    /* A busy GPU makes each launch wait, which smaller slices would only make worse. */
-    return MAX(rail_transport(&rail->rail)->slice_bytes, STAGED_SLICE_BYTES);
-}
-
-/* Equal rails take turns, so that even single small transfers load equal NICs evenly. Further
- * lanes between the same NICs rest until they are needed, which keeps one worker warm. */
-static bool is_better(const struct outgoing_rail *rail, const struct outgoing_rail *best)
-{
-    if (rail->load.slice_bytes != best->load.slice_bytes)
-        return rail->load.slice_bytes < best->load.slice_bytes;
-    if (rail->rail.lane != best->rail.lane)
-        return rail->rail.lane < best->rail.lane;
-    return rail->load.last_turn < best->load.last_turn;
-}
-
-static struct outgoing_rail *choose_rail(const struct route *route, bool small)
-{
-    struct outgoing_rail *best = NULL;
-    for (size_t i = 0; i < route->rail_count; i++) {
-        struct outgoing_rail *rail = route->rails[i];
-        struct rail_load *load = &rail->load;
-        if (!load->window)
-            load->window = widest_window(rail) / 2;
-        /* Each kind leaves some room for the other. */
-        bool has_room = small ? load->slice_count < MAX_RAIL_SLICES - 2 * SLICES_PER_WINDOW
-                              : load->slice_count < MAX_RAIL_SLICES &&
-                                    load->bulk_count < MAX_RAIL_SLICES / 2 &&
-                                    load->bulk_bytes < SLICES_PER_WINDOW * slice_limit(route, rail);
-        if (has_room && !rail_has_failed(&rail->rail) && (!best || is_better(rail, best)))
-            best = rail;
-    }
-    return best;
 }
 
 /* `sign` is 1 or -1. */
 static void account(struct outgoing_rail *rail, const struct slice *slice, int sign)
 {
     struct rail_load *load = &rail->load;
-    int bulk = is_small(slice->transfer) ? 0 : sign;
+    const struct transfer *transfer = slice->transfer;
+    uint64_t bytes = sign * slice->extent.bytes;
     load->slice_count += sign;
-    load->slice_bytes += sign * slice->extent.bytes;
-    load->bulk_count += bulk;
-    load->bulk_bytes += bulk * slice->extent.bytes;
+    load->bytes += bytes;
+    if (transfer_is_small(transfer)) {
+        load->small_bytes[transfer->priority] += bytes;
+    } else {
+        uint64_t *bulk = &load->bulk_bytes[transfer->priority];
+        if (!*bulk || !(*bulk + bytes))
+            transfer->peer->initiator->priorities.busy_rails[transfer->priority] += sign;
+        *bulk += bytes;
+        load->bulk_count += sign;
+    }
     load->device_count += slice->is_on_device ? sign : 0;
     rail->member.has_slices = load->slice_count;
     atomic_store_explicit(&rail->rail.task.expects_nothing, !load->slice_count,
@@ -107,40 +67,62 @@ static void account(struct outgoing_rail *rail, const struct slice *slice, int s
     atomic_store_explicit(&rail->rail.task.needs_worker, load->device_count, memory_order_relaxed);
 }
 
-static void assign(struct outgoing_rail *rail, struct slice *slice)
+/* Lower is more urgent. */
+static unsigned urgency(const struct slice *slice)
+{
+    return 2 * slice->transfer->priority + !transfer_is_small(slice->transfer);
+}
+
+static void queue_on_rail(struct outgoing_rail *rail, struct slice *slice)
+{
+    struct list *queued = &rail->load.queued, *place = queued;
+    for (; place->previous != queued; place = place->previous) {
+        struct slice *ahead = CONTAINER_OF(place->previous, struct slice, node);
+        if (urgency(ahead) <= urgency(slice) || ahead->times_overtaken == MOST_OVERTAKEN)
+            break;
+        ahead->times_overtaken++;
+    }
+    list_append(place, &slice->node);
+    task_wake(&rail->rail.task);
+}
+
+/* A few small transfers take no share of a link that is worth holding others back for. */
+static void note_progress(const struct outgoing_rail *rail, const struct transfer *transfer,
+                          int64_t now)
+{
+    if (!transfer_is_small(transfer) || rail->load.small_bytes[transfer->priority] > SMALL_BYTES)
+        priority_note_progress(&transfer->peer->initiator->priorities, transfer->priority,
+                               rail->load.window.latencies[0], now);
+}
+
+static void assign(struct outgoing_rail *rail, struct slice *slice, int64_t now)
 {
     struct transfer *transfer = slice->transfer;
-    slice->assigned = clock_now();
-    slice->rail_id = rail->member.id;
     if (!transfer->started)
-        transfer->started = slice->assigned;
+        transfer->started = now;
     transfer->transports_used |= 1U << rail->rail.transport;
     transfer->slices_out++;
     transfer->handle.references++;
     account(rail, slice, 1);
+    note_progress(rail, transfer, now);
+    slice->assigned = now;
+    slice->in_flight = rail->load.bytes;
+    slice->rail_id = rail->member.id;
     rail->load.last_turn = ++transfer->session->scheduler.turns;
-    /* A small one goes ahead of bulk, but not of other small ones, or bulk could starve. */
-    struct slice *first = LIST_FRONT(&rail->load.queued, struct slice, node);
-    list_append(is_small(transfer) && first && !is_small(first->transfer) ? &first->node
-                                                                          : &rail->load.queued,
-                &slice->node);
-    task_wake(&rail->rail.task);
+    queue_on_rail(rail, slice);
+    stall_watch(rail->member.session);
 }
 
 static void cut_and_assign(const struct route *route, struct transfer *transfer,
-                           struct outgoing_rail *rail)
+                           const struct stripe *stripe, int64_t now)
 {
-    const struct transport_ops *transport = rail_transport(&rail->rail);
     struct slice *rest = CONTAINER_OF(transfer->unsent.next, struct slice, node);
-    uint64_t limit = slice_limit(route, rail);
-    /* Pieces are limited in proportion, so that a larger slice does not end early for them. */
-    size_t pieces = transport->slice_pieces;
-    if (!transport->one_sided && limit > transport->slice_bytes)
-        pieces = MIN(pieces * 2 * limit / transport->slice_bytes, MAX_SLICE_PIECES);
     struct slice cut = {.transfer = transfer,
                         .attempts = rest->attempts,
+                        .is_held_back = stripe->is_held_back,
                         .is_on_device = route->local.kind != PYXFER_HOST_MEMORY};
-    cut.extent = batch_cut(&transfer->batch, &rest->extent, limit, pieces, &cut.pieces);
+    cut.extent = batch_cut(&transfer->batch, &rest->extent, stripe->most_bytes, stripe->most_pieces,
+                           &cut.pieces);
     struct slice *slice = rest->extent.bytes ? malloc(sizeof *slice) : rest;
     if (!slice) {
         transfer_fail_later(transfer, &no_memory);
@@ -149,7 +131,7 @@ static void cut_and_assign(const struct route *route, struct transfer *transfer,
     if (slice == rest)
         list_remove(&rest->node);
     *slice = cut;
-    assign(rail, slice);
+    assign(stripe->rail, slice, now);
     enqueue(transfer);
 }
 
@@ -162,10 +144,11 @@ static bool serve_queue(const struct route *route, struct list *queue)
             transfer_fail_later(transfer, &route->failure);
             continue;
         }
-        struct outgoing_rail *rail = choose_rail(route, is_small(transfer));
-        if (!rail)
+        int64_t now = clock_now();
+        struct stripe stripe = stripe_choose(route, transfer, now);
+        if (!stripe.rail)
             break;
-        cut_and_assign(route, transfer, rail);
+        cut_and_assign(route, transfer, &stripe, now);
         any = true;
     }
     return any;
@@ -184,10 +167,11 @@ static void schedule(struct outgoing_session *session)
     /* Again while any was assigned, as that can move a transfer on to another route. */
     for (bool any = true; any;) {
         any = false;
-        LIST_EACH (route, &session->routes, struct route, node) {
-            any |= serve_queue(route, &route->queues.small);
-            any |= serve_queue(route, &route->queues.bulk);
-        }
+        for (enum priority priority = PRIORITY_HIGH; priority < PRIORITIES; priority++)
+            LIST_EACH (route, &session->routes, struct route, node) {
+                any |= serve_queue(route, &route->queues.small[priority]);
+                any |= serve_queue(route, &route->queues.bulk[priority]);
+            }
     }
 }
 
@@ -267,15 +251,40 @@ void schedule_remove(struct transfer *transfer)
     schedule(session);
 }
 
-/* Rails behind one bottleneck must come to equal windows. So all are held to the same latency, and
- * grow by a fixed step while they shrink by a share. */
-static void adapt_window(struct outgoing_rail *rail, int64_t latency)
+/* Learns from a slice that has been answered, and gives its latency. */
+static int64_t measure(struct outgoing_rail *rail, const struct slice *slice)
 {
-    int64_t *quickest = &session_of(rail)->scheduler.quickest[rail->rail.transport];
+    struct scheduler *scheduler = &session_of(rail)->scheduler;
+    const struct transfer *transfer = slice->transfer;
+    int64_t now = clock_now(), latency = MAX(now - slice->assigned, 1);
+    struct delivery delivery = {slice->extent.bytes, slice->in_flight, latency, now};
+    window_measure(&rail->load.window, &delivery);
+    note_progress(rail, transfer, now);
+    if (!rail->rail.network_path)
+        return latency;
+    scheduler->slowest = MAX(latency, scheduler->slowest - scheduler->slowest / 4);
+    if (rail_transport(&rail->rail)->one_sided)
+        rail->member.slice_time = MIN(latency, rail->load.window.latencies[1]);
+    /* All rails of a transport are held to the same latency, or they could not come out equal. */
+    int64_t *quickest = &scheduler->quickest[rail->rail.transport];
     *quickest = *quickest ? MIN(*quickest, latency) : latency;
-    uint64_t window = rail->load.window, step = widest_window(rail) / 64;
-    window = latency > WINDOW_TIME + 2 * *quickest ? window - window / 4 : window + step;
-    rail->load.window = MIN(MAX(window, widest_window(rail) / 16), widest_window(rail));
+    int64_t queueing = transfer->priority == PRIORITY_LOW ? WINDOW_TIME / 4 : WINDOW_TIME;
+    if (!slice->is_held_back)
+        window_adapt(&rail->load.window, &delivery, queueing + 2 * *quickest);
+    return latency;
+}
+
+/* By the target's clock. */
+static uint64_t write_expiry(struct outgoing_rail *rail, const struct slice *slice)
+{
+    struct session *session = rail->member.session;
+    const struct slice *oldest = LIST_FRONT(&rail->load.streamed, struct slice, node);
+    int64_t now = clock_now(), delay = session_of(rail)->scheduler.slowest;
+    /* A link that has just slowed down shows it here first. So would a silent peer. */
+    if (rail->rail.network_path && session->silent_ticks <= PING_TICKS)
+        delay = MAX(delay, now - oldest->assigned);
+    int64_t expiry = liveness_write_expiry(session, slice->transfer->handle.deadline, delay, now);
+    return (uint64_t)MAX(peer_clock_convert(&session->channel.clock, expiry), 1);
 }
 
 struct slice *schedule_next(struct outgoing_rail *rail)
@@ -283,26 +292,32 @@ struct slice *schedule_next(struct outgoing_rail *rail)
     struct slice *slice = LIST_FRONT(&rail->load.queued, struct slice, node);
     if (!slice || (slice->is_on_device && rail->rail.task.is_on_caller))
         return NULL;
-    const struct session *session = rail->member.session;
     list_move(&rail->load.streamed, &slice->node);
-    int64_t given_up = MIN(slice->transfer->handle.deadline, liveness_earliest_loss(session));
-    int64_t expires = peer_clock_convert(&session->channel.clock, given_up);
-    slice->expires = slice->transfer->writes ? (uint64_t)MAX(expires, 1) : 0;
+    slice->expires = slice->transfer->writes ? write_expiry(rail, slice) : 0;
     return slice;
+}
+
+void schedule_count_retry(struct outgoing_rail *rail, const struct slice *slice)
+{
+    if (handle_is_completing(&slice->transfer->handle))
+        return;
+    slice->transfer->retries++;
+    path_count(&session_of(rail)->paths, rail, &(struct traffic){.retries = 1}, 0);
 }
 
 void schedule_complete(struct outgoing_rail *rail, struct slice *slice, const struct error *failure)
 {
+    struct outgoing_session *session = session_of(rail);
+    struct transfer *transfer = slice->transfer;
+    int64_t latency = measure(rail, slice);
     if (failure && failure->status == PYXFER_TIMED_OUT) {
         /* It expired, though we have not given up after all. Perhaps we misjudge that clock. */
         liveness_ping(&rail->member);
+        schedule_count_retry(rail, slice);
         schedule_drop(rail, slice);
         return;
     }
-    struct outgoing_session *session = session_of(rail);
-    struct transfer *transfer = slice->transfer;
     uint64_t bytes = failure ? 0 : slice->extent.bytes;
-    int64_t latency = MAX(clock_now() - slice->assigned, 1);
     schedule_unassign(rail, slice);
     path_count(&session->paths, rail,
                &(struct traffic){.bytes_sent = transfer->writes ? bytes : 0,
@@ -310,8 +325,6 @@ void schedule_complete(struct outgoing_rail *rail, struct slice *slice, const st
                                  .slices = !failure,
                                  .errors = !!failure},
                latency);
-    if (!is_small(transfer))
-        adapt_window(rail, latency);
     /* A read that we copied from the peer's mapped memory counts only if no revocation has come by
      * the end of a round trip. */
     transfer->needs_commit |=

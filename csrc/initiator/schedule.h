@@ -1,4 +1,4 @@
-/* Cutting transfers into slices, and giving each to the rail that has the least to do. */
+/* Cutting transfers into slices, giving each to a rail, and taking the answers. */
 #pragma once
 
 #include "initiator/outgoing_rail.h"
@@ -12,21 +12,25 @@ struct slice {
     struct extent extent;
     size_t pieces;
     int64_t assigned;
-    uint64_t expires; /* see schedule_next() */
+    uint64_t in_flight; /* on its rail at that time, itself included */
+    uint64_t expires;   /* see schedule_next() */
     uint64_t rail_id;
-    unsigned attempts;
+    unsigned attempts, times_overtaken;
+    bool is_held_back; /* for a higher priority */
     bool is_on_device, needs_flush;
 };
 
 /* A route's transfers that wait for room. */
 struct route_queues {
-    struct list small, bulk;
+    struct list small[PRIORITIES], bulk[PRIORITIES];
 };
 
 static inline void route_queues_init(struct route_queues *queues)
 {
-    list_init(&queues->small);
-    list_init(&queues->bulk);
+    for (enum priority priority = 0; priority < PRIORITIES; priority++) {
+        list_init(&queues->small[priority]);
+        list_init(&queues->bulk[priority]);
+    }
 }
 
 /* A session's share. */
@@ -36,6 +40,7 @@ struct scheduler {
     struct list unfenced; /* failover.c: slices of failed rails that the target has yet to close */
     uint64_t turns;
     int64_t quickest[MAX_TRANSPORTS]; /* of its slices; 0 before the first */
+    int64_t slowest;                  /* of its last few on a network */
 };
 
 void scheduler_init(struct scheduler *scheduler);
@@ -60,5 +65,6 @@ void schedule_drop(struct outgoing_rail *rail, struct slice *slice);
 void schedule_unassign(struct outgoing_rail *rail, struct slice *slice);
 void schedule_return(struct outgoing_session *session, struct slice *slice);
 
+void schedule_count_retry(struct outgoing_rail *rail, const struct slice *slice);
 /* Fails the rails whose NICs still have slices of this transfer. */
 void schedule_reset_posted(const struct transfer *transfer);

@@ -123,6 +123,9 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
         .batch = *batch,
         .writes = writes,
         .flags = options->flags,
+        .priority = options->flags & PYXFER_HIGH_PRIORITY  ? PRIORITY_HIGH
+                    : options->flags & PYXFER_LOW_PRIORITY ? PRIORITY_LOW
+                                                           : PRIORITY_NORMAL,
         .request = options->request,
         .awaits_device = options->flags & (PYXFER_AFTER_STREAM | PYXFER_AFTER_EVENT),
         .commit_flags = (options->notification ? COMMIT_NOTIFIES : 0) |

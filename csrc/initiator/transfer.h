@@ -12,6 +12,7 @@ struct transfer {
     struct batch batch;
     bool writes;
     uint32_t flags;
+    enum priority priority;
     uint64_t request;
     struct part *part;   /* NULL without a request, and once it is completing */
     struct member grant; /* its key is 0 for none */

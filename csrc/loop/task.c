@@ -1,7 +1,7 @@
 #include "loop/task.h"
 
 #include "base/process.h"
-#include "base/spin.h"
+#include "loop/spin.h"
 #include "loop/worker.h"
 
 #include <sys/epoll.h>
@@ -138,21 +138,21 @@ bool task_borrow(struct task *task)
 
 void task_progress(struct task *task, const atomic_uint *status, int64_t deadline)
 {
-    static _Thread_local struct spin spin;
+    struct spin *spin = spin_of_thread();
     task->has_worked = task->is_on_caller = true;
     for (int64_t now = clock_now();;) {
         int64_t began = now;
         task->poll_due = 0;
         bool progress = task->ops->step(task);
         if (*status != PYXFER_PENDING || !suits_caller(task) || (now = clock_now()) >= deadline ||
-            !task_keeps_polling(task, began, now))
+            !(task_keeps_polling(task, began, now) && (progress || spin_is_allowed(spin, now))))
             break;
         /* So that the reply does not wake the worker. Send first, as this is a system call. */
         if (task->needs_muting && task->watched_fd >= 0)
             task_watch(task, task->watched_fd, 0);
-        spin_pause(&spin, progress, now);
+        spin_pause(spin, progress, now);
     }
-    spin.idle_since = 0;
+    spin->idle_since = 0;
     task->is_on_caller = false;
     if (!task_park(task, NULL))
         worker_post(task);

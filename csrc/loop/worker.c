@@ -1,6 +1,6 @@
 #include "loop/worker.h"
 
-#include "base/spin.h"
+#include "loop/spin.h"
 #include "loop/timer.h"
 
 #include <poll.h>
@@ -82,7 +82,7 @@ static void close_task(struct worker *worker, struct task *task)
 }
 
 /* Steps each task once, and returns whether any had work. */
-static bool step_tasks(struct worker *worker, int64_t now)
+static bool step_tasks(struct worker *worker, bool may_poll, int64_t now)
 {
     bool any = false;
     LIST_EACH (task, &worker->active, struct task, node) {
@@ -92,7 +92,7 @@ static bool step_tasks(struct worker *worker, int64_t now)
         any |= progress;
         int64_t began = now;
         now = progress ? clock_now() : now;
-        bool stays = task_keeps_polling(task, began, now) || progress;
+        bool stays = (task_keeps_polling(task, began, now) && may_poll) || progress;
         if (task_is(task, TASK_CLOSING)) {
             list_remove(&task->node);
             close_task(worker, task);
@@ -152,11 +152,11 @@ void *worker_run(void *argument)
 {
     struct worker *worker = argument;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK);
-    struct spin spin = {0};
+    struct spin *spin = spin_of_thread();
     bool progress = false;
     for (int64_t last_poll = 0; !worker->is_stopping;) {
         int64_t now = clock_now();
-        if (list_empty(&worker->active) || spin_pause(&spin, progress, now) ||
+        if (list_empty(&worker->active) || spin_pause(spin, progress, now) ||
             now - last_poll > EPOLL_INTERVAL) {
             poll_events(worker, now);
             last_poll = now = clock_now();
@@ -164,7 +164,7 @@ void *worker_run(void *argument)
         resume_paused(worker, now);
         if (worker->has_mail)
             take_mail(worker);
-        progress = step_tasks(worker, now);
+        progress = step_tasks(worker, spin_is_allowed(spin, now), now);
     }
     return NULL;
 }

@@ -56,6 +56,9 @@ pyxfer_status rail_come_up(struct rail *rail, struct error *error)
     text_copy(rail->names.local, sizeof rail->names.local, pipe->local_name);
     text_copy(rail->names.remote, sizeof rail->names.remote, pipe->remote_name);
     text_copy(rail->names.detail, sizeof rail->names.detail, pipe->detail);
+    if (pipe->ops->sample)
+        pipe->ops->sample(rail->pipe, &rail->sample);
+    rail->network_path = rail->sample.path;
     rail->is_up = true;
     handshake_free(&rail->handshake);
     return PYXFER_OK;
@@ -76,6 +79,16 @@ static int exchange(struct rail *rail)
     return reaped < 0 ? -1 : set_up || sent || received || reaped;
 }
 
+static void take_sample(struct rail *rail)
+{
+    rail->wants_sample = false;
+    struct pipe_sample sample = {.path = rail->network_path, .time = clock_now()};
+    rail->pipe->ops->sample(rail->pipe, &sample);
+    domain_lock(rail->task.domain);
+    rail->sample = sample;
+    domain_unlock(rail->task.domain);
+}
+
 static bool rail_step(struct task *task)
 {
     struct rail *rail = rail_of(task);
@@ -88,6 +101,8 @@ static bool rail_step(struct task *task)
         return fail_unlocked(rail, pipe->error);
     rail->is_asleep = false;
     int progress = exchange(rail);
+    if (progress >= 0 && rail->wants_sample)
+        take_sample(rail);
     return progress < 0 ? fail_unlocked(rail, pipe->error) : progress;
 }
 

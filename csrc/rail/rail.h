@@ -22,7 +22,8 @@ struct rail_ops {
     pyxfer_status (*open)(struct rail *rail, struct error *error);
     /* Called at each step until the rail is up. Returns 1 for progress, 0 for none, or -1. */
     int (*set_up)(struct rail *rail);
-    /* Locked. Acts on a CHALLENGE, an OPEN, a JOIN or a WELCOME, whose proof has been checked. */
+    /* Locked. Acts on a CHALLENGE, an OPEN, a JOIN or a WELCOME, whose proof has been checked.
+     * After a probe, its answer stands for the WELCOME. */
     pyxfer_status (*handshake)(struct rail *rail, enum frame_type type, struct reader *in,
                                struct error *error);
     /* Acts on a frame once the rail is up, and may begin the incoming payload. */
@@ -63,7 +64,10 @@ struct rail {
     const struct rail_ops *ops;
     struct context *context;
     bool is_initiator;
+    bool needs_probe;                   /* see probe.c */
     atomic_bool has_received, has_sent; /* since the session last looked */
+    atomic_bool has_received_data;      /* more than a few frames at once */
+    atomic_bool wants_sample;
 
     /* Under the lock. Only the owner changes the first five, and so may read them without it. */
     unsigned transport, lane;
@@ -73,6 +77,8 @@ struct rail {
         char local[MAX_END_NAME], remote[MAX_END_NAME], detail[2 * MAX_END_NAME];
     } names;
     struct error failure;
+    uint64_t network_path; /* as in a sample; 0 unless it is up and crosses a network */
+    struct pipe_sample sample;
 
     /* The owner's. */
     struct pipe *pipe;
@@ -91,6 +97,13 @@ pyxfer_status rail_come_up(struct rail *rail, struct error *error);
 /* Has its worker close it. Only the first reason counts. */
 void rail_fail(struct rail *rail, const struct error *why);
 
+/* Has its owner bring `sample` up to date. */
+static inline void rail_request_sample(struct rail *rail)
+{
+    rail->wants_sample = true;
+    task_wake(&rail->task);
+}
+
 static inline bool rail_has_failed(const struct rail *rail)
 {
     return task_is(&rail->task, TASK_CLOSING);
@@ -106,6 +119,10 @@ static inline const struct transport_ops *rail_transport(const struct rail *rail
 
 /* Ends the frame that the outgoing payload follows, padded so that the payload starts a line. */
 void rail_end_payload_frame(struct rail *rail, size_t start);
+
+/* At the welcome, and at each heartbeat after it. The first returns false if none is needed. */
+bool probe_start(struct rail *rail);
+bool probe_has_passed(struct rail *rail);
 
 /* The two halves of a step. Each returns 1 for progress, 0 for none, or -1. */
 int rail_send(struct rail *rail);

@@ -22,9 +22,13 @@ static pyxfer_status receive_handshake(struct rail *rail, struct bytes body)
     rail->expected = type == FRAME_HELLO ? FRAME_OPEN : type == FRAME_CHALLENGE ? FRAME_WELCOME : 0;
     if (type == FRAME_HELLO)
         return handshake_answer_hello(handshake, body, &rail->out.frames, error);
-    if (type == FRAME_CHALLENGE ? handshake_read_challenge(handshake, body, error)
-                                : handshake_unseal(handshake, type, &body, error))
+    if (type == FRAME_CHALLENGE
+            ? handshake_read_challenge(handshake, body, error)
+            : type != FRAME_HEARTBEAT && handshake_unseal(handshake, type, &body, error))
         return error->status;
+    if (type == FRAME_WELCOME ? probe_start(rail)
+                              : type == FRAME_HEARTBEAT && !probe_has_passed(rail))
+        return PYXFER_OK;
 
     struct reader in = reader_of(body);
     domain_lock(rail->task.domain);
@@ -138,5 +142,7 @@ int rail_receive(struct rail *rail)
     }
     if (total)
         atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
+    if (total >= KIB)
+        atomic_store_explicit(&rail->has_received_data, true, memory_order_relaxed);
     return total > 0;
 }

@@ -15,8 +15,14 @@
 void liveness_start(struct session *session);
 void liveness_tick(struct session *session);
 
-/* The soonest that the session could be ended for its silence. */
-int64_t liveness_earliest_loss(const struct session *session);
+/* The expiry of a write that is sent now, by our clock: no later than `deadline`, or than the
+ * session could be ended for its silence. `delay` is how long slices now take. If that is much of
+ * the peer timeout, they would expire on their way, so the session is kept for longer. */
+int64_t liveness_write_expiry(struct session *session, int64_t deadline, int64_t delay,
+                              int64_t now);
+
+/* Also notes it for the next tick. */
+struct rail_activity liveness_take_activity(struct session_rail *member);
 
 void liveness_send_heartbeat(struct session_rail *member);
 /* Asks for a heartbeat in return, unless we are waiting for one already. */

@@ -4,4 +4,5 @@ c_sources += files(
   'liveness.c',
   'report.c',
   'session.c',
+  'stall.c',
 )

@@ -1,11 +1,13 @@
 #include "session/session.h"
 
 #include "session/liveness.h"
+#include "session/stall.h"
 
 #define MAX_BACKLOG_BYTES (256 * MIB)
 #define BACKLOG_BYTES_PER_REGION (2 * KIB)
 /* Acknowledge messages after this many bytes, rather than at the next heartbeat. */
 #define UNACKNOWLEDGED_BYTES (256 * KIB)
+#define MAX_HEARTBEAT_PADDING (64 * KIB)
 
 static void destroy(struct session *session)
 {
@@ -63,6 +65,7 @@ void session_end(struct session *session, const struct error *why)
     explain(session, why, &full);
     log_write(&session->context->log, LOG_INFO, "%s", full.message);
     session->state = SESSION_ENDED;
+    timer_cancel(session->domain, &session->stalls.timer);
     session->ops->ended(session, &full);
     SESSION_EACH_RAIL (member, session)
         rail_fail(member->rail, &full);
@@ -85,6 +88,7 @@ void session_send(struct session *session)
         MAX_BACKLOG_BYTES + BACKLOG_BYTES_PER_REGION * session->context->region_count)
         channel->log.failed = true;
     wake_message_rail(session);
+    stall_watch(session);
 }
 
 void session_send_number(struct session *session, enum message_kind kind, uint64_t number)
@@ -112,16 +116,29 @@ void get_identity(struct reader *in, const struct rail *rail, struct identity *i
     identity->wire_version = rail->handshake.version;
 }
 
-static void choose_message_rail(struct session *session)
+void session_move_messages(struct session *session, struct session_rail *member)
 {
-    if (session->message_rail)
+    if (session->message_rail == member)
         return;
-    SESSION_EACH_RAIL (member, session)
-        if (member->rail->is_up && !rail_has_failed(member->rail) &&
-            (!session->message_rail || member->silent_ticks < session->message_rail->silent_ticks))
-            session->message_rail = member;
+    session->message_rail = member;
     channel_rewind(&session->channel);
     wake_message_rail(session);
+}
+
+/* Lower is better. */
+static uint64_t doubt(const struct session_rail *member)
+{
+    return (uint64_t)(member->stall.since != 0) << 32 | member->silent_ticks;
+}
+
+static void choose_message_rail(struct session *session)
+{
+    struct session_rail *best = NULL;
+    SESSION_EACH_RAIL (member, session)
+        if (member->rail->is_up && !rail_has_failed(member->rail) &&
+            (!best || doubt(member) < doubt(best)))
+            best = member;
+    session_move_messages(session, best);
 }
 
 void session_add_rail(struct session *session, struct session_rail *member, uint64_t id)
@@ -143,7 +160,10 @@ pyxfer_status session_rail_up(struct session_rail *member, struct error *error)
         return error->status;
     task_place(&rail->task, rail_transport(rail), rail->pipe->numa_node, siblings);
     member->silent_ticks = session->silent_ticks = 0;
-    choose_message_rail(session);
+    stall_note_rail_up(member);
+    /* On the control connection they wait behind no data. The target follows the initiator. */
+    if (!session->message_rail || (session->is_initiator && !rail_transport(rail)))
+        session_move_messages(session, member);
     return PYXFER_OK;
 }
 
@@ -154,7 +174,9 @@ void session_rail_failed(struct session_rail *member)
         session->message_rail = NULL;
     if (!session || !member->rail->is_up || session->state != SESSION_OPEN)
         return;
-    choose_message_rail(session);
+    session->has_lost_rail = true;
+    if (!session->message_rail)
+        choose_message_rail(session);
     if (!session->message_rail) {
         struct error lost = member->rail->failure;
         lost.status = lost.status == PYXFER_NO_MEMORY ? lost.status : PYXFER_PEER_LOST;
@@ -205,7 +227,8 @@ bool session_write_frames(struct session_rail *member)
     }
     if (member->owes_heartbeat) {
         channel_write_heartbeat(&session->channel, member->wants_answer ? FRAME_WANTS_ANSWER : 0,
-                                member->unreported, out);
+                                member->unreported, member->heartbeat_padding, out);
+        member->heartbeat_padding = 0;
         member->unreported = (struct one_sided_bytes){0};
     }
     member->owes_heartbeat = member->wants_answer = false;
@@ -219,8 +242,12 @@ static pyxfer_status receive_message(struct session_rail *via, struct bytes body
     pyxfer_status status = channel_accept(&via->session->channel, &in, error);
     if (status)
         return status == PYXFER_PENDING ? PYXFER_OK : status;
+    struct session *session = via->session;
+    /* The initiator has moved its messages off a link that ours are unlikely to cross either. */
+    if (!session->is_initiator && session->peers_message_rail != via && !rail_has_failed(via->rail))
+        session_move_messages(session, session->peers_message_rail = via);
     enum message_kind kind = get_u8(&in);
-    status = via->session->ops->message(via, kind, &in, error);
+    status = session->ops->message(via, kind, &in, error);
     return !status && in.failed ? wire_violation(error, "a malformed message") : status;
 }
 
@@ -244,6 +271,9 @@ pyxfer_status session_receive_frame(struct session_rail *member, struct frame_he
         session_end(session, error);
     if (use_count_is_closed(&session->context->calls))
         domain_broadcast(session->domain); /* for sessions_await_acknowledgement() */
+    if (header.type == FRAME_HEARTBEAT && header.flags & FRAME_WANTS_ANSWER &&
+        body.length > HEARTBEAT_BYTES)
+        member->heartbeat_padding = MIN(body.length - HEARTBEAT_BYTES, MAX_HEARTBEAT_PADDING);
     if (header.flags & FRAME_WANTS_ANSWER ||
         channel->received - channel->reported > UNACKNOWLEDGED_BYTES)
         liveness_send_heartbeat(member);

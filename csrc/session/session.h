@@ -12,6 +12,28 @@ struct identity {
     char name[NAME_SIZE];
 };
 
+/* What a rail has done since somebody last looked. */
+struct rail_activity {
+    bool received, received_data, sent;
+};
+
+/* stall.c */
+struct rail_stall {
+    struct pipe_sample last_sample;
+    bool has_answered, has_moved_data; /* in the last round */
+    bool is_unsure;                    /* it has sent something that may be unacknowledged */
+    int64_t since;                     /* when it was first seen waiting in vain, or 0 */
+    unsigned witnessed_rounds;
+};
+
+struct session_stalls {
+    struct timer timer;
+    bool has_other_links;
+    unsigned false_alarms;
+    uint64_t last_path; /* that was given up */
+    int64_t last_time;
+};
+
 /* A rail's membership of a session. */
 struct session_rail {
     struct list node;
@@ -29,6 +51,12 @@ struct session_rail {
     unsigned silent_ticks; /* since anything was received */
     unsigned blamed_ticks; /* those in which an answer was due, and other rails gave one */
     struct one_sided_bytes unreported;
+    size_t heartbeat_padding;
+    struct rail_activity activity; /* in this tick */
+    uint64_t sampled_bytes;        /* as of the last one */
+
+    struct rail_stall stall;
+    int64_t slice_time; /* the role sets it, for one-sided rails: how long slices lately took */
 };
 
 struct session;
@@ -62,6 +90,11 @@ struct session {
     struct channel channel;
     bool holds_messages; /* the role sets it to keep them all back */
 
+    struct session_rail *peers_message_rail; /* only ever compared */
+
+    bool has_lost_rail; /* that was up */
+    struct session_stalls stalls;
+    int64_t kept_until; /* however silent it is: see liveness_write_expiry() */
     unsigned silent_ticks;
     struct timer timer; /* for its ticks, and in the end for freeing it */
 };
@@ -86,6 +119,9 @@ void session_send(struct session *session);
 void session_send_number(struct session *session, enum message_kind kind, uint64_t number);
 /* Sends those that `holds_messages` has kept back. */
 void session_release_messages(struct session *session);
+
+/* Sends all that are unacknowledged again on that rail, and later ones too. */
+void session_move_messages(struct session *session, struct session_rail *member);
 
 /* How each end names itself in the handshake. */
 void put_identity(struct writer *out, const struct context *context);

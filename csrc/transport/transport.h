@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "base/text.h"
 #include "memory/device.h"
 #include "memory/memory.h"
 
@@ -62,6 +63,21 @@ enum posting {
 /* What introduce() returns, bar -1. */
 enum { INTRODUCING, INTRODUCED, INTRODUCED_PARTLY };
 
+/* What the network has done for a pipe, whatever the process at its far end is doing. */
+struct pipe_sample {
+    uint64_t path; /* not 0, and the same for pipes between the same two addresses or NICs */
+    uint64_t acknowledgements; /* changes whenever the far kernel or NIC is heard */
+    uint64_t bytes;            /* that have crossed, if known */
+    bool is_waiting;    /* for that kernel or NIC, which has room, to acknowledge something */
+    int64_t round_trip; /* a generous one; 0 if unknown */
+    int64_t time;       /* the core sets it */
+};
+
+static inline uint64_t pipe_path(const char *local_name, const char *remote_name)
+{
+    return text_hash(remote_name, text_hash(local_name, 0)) | 1;
+}
+
 struct pipe {
     const struct pipe_ops *ops;
     int fd;        /* for epoll; the same for the pipe's whole life */
@@ -92,6 +108,8 @@ struct pipe_ops {
     void (*close)(struct pipe *pipe);
     /* Optional, where that is slow: the same holds once `closed` is called, on any thread. */
     void (*close_later)(struct pipe *pipe, void (*closed)(void *), void *argument);
+    /* For pipes that cross a network. It may send a probe, whose answer the next call shows. */
+    void (*sample)(struct pipe *pipe, struct pipe_sample *sample);
 
     /* Optional, for pipes that find each other through the core. introduce() is polled until it
      * returns INTRODUCED, having written a blob. The dialler's blob goes to the target's answer(),

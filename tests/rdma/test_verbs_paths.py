@@ -9,7 +9,7 @@ import pytest
 import verbs_double
 
 import pyxfer
-from harness import KIB, MIB, eventually
+from harness import KIB, MIB, SETTLE, eventually
 from rdma import sysfs_trees
 from rdma.pairs import rdma_report
 
@@ -168,6 +168,7 @@ def test_a_failed_rail_is_replaced_and_then_regained(make_mesh, make_pair, nic, 
 def test_tcp_takes_over_from_the_last_rail_and_gives_way_again(make_mesh, make_pair):
     fabric, pair = make_mesh(), make_pair(transports="rdma,tcp")
     assert pair.move()["transports"] == ["rdma"]
+    time.sleep(SETTLE)  # or the rail is still being watched, and fails before it gets a slice
     fabric.set("b0", cut=1)
     stats = pair.move()
     assert "tcp" in stats["transports"] and stats["retries"]

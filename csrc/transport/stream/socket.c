@@ -1,12 +1,13 @@
 #include "transport/stream/socket.h"
 
+#include "base/clock.h"
 #include "base/process.h"
 #include "base/text.h"
 
 #include <errno.h>
 #include <limits.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -25,6 +26,7 @@ struct bounce {
 struct socket_pipe {
     struct pipe pipe;
     bool just_drained; /* the last read emptied the socket, so one more at once would be wasted */
+    uint64_t path;
     struct bounce out, in;
 };
 
@@ -149,6 +151,19 @@ static int socket_sleep(struct pipe *pipe, bool sending)
     return self->in.end ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
 }
 
+static void socket_sample(struct pipe *pipe, struct pipe_sample *sample)
+{
+    struct tcp_info info = {0};
+    getsockopt(pipe->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    sample->path = socket_of(pipe)->path;
+    sample->acknowledgements = info.tcpi_segs_in;
+    sample->bytes = info.tcpi_bytes_acked + info.tcpi_bytes_received;
+    /* What this host could not even send, for want of a carrier or a route, counts too. */
+    sample->is_waiting =
+        info.tcpi_unacked || (info.tcpi_notsent_bytes && info.tcpi_snd_wnd > 2 * info.tcpi_snd_mss);
+    sample->round_trip = (info.tcpi_rtt + 2 * (int64_t)info.tcpi_rttvar) * MICROSECOND;
+}
+
 static void socket_pipe_close(struct pipe *pipe)
 {
     socket_close(pipe->fd);
@@ -161,6 +176,7 @@ static const struct pipe_ops socket_ops = {
     .flush = socket_flush,
     .sleep = socket_sleep,
     .close = socket_pipe_close,
+    .sample = socket_sample,
 };
 
 static int open_socket(const struct sockaddr_storage *address)
@@ -175,28 +191,15 @@ static int open_socket(const struct sockaddr_storage *address)
     return fd;
 }
 
-static void name_end(int fd, int (*ask)(int, struct sockaddr *, socklen_t *), char *name)
+static void name_end(const struct sockaddr_storage *address, char *name)
 {
-    struct sockaddr_storage address = {0};
-    socklen_t size = sizeof address;
-    if (!ask(fd, (struct sockaddr *)&address, &size)) {
-        struct endpoint endpoint = address_endpoint(&address);
-        text_copy(name, MAX_END_NAME, endpoint.host);
-    }
-}
-
-static int ask_local(int fd, struct sockaddr *address, socklen_t *size)
-{
-    return getsockname(fd, address, size);
-}
-
-static int ask_remote(int fd, struct sockaddr *address, socklen_t *size)
-{
-    return getpeername(fd, address, size);
+    struct endpoint endpoint = address_endpoint(address);
+    text_copy(name, MAX_END_NAME, endpoint.host);
 }
 
 /* Takes the descriptor, even on failure. */
-static pyxfer_status wrap(int fd, struct pipe **pipe, struct error *error)
+static pyxfer_status wrap(int fd, const struct sockaddr_storage *remote, struct pipe **pipe,
+                          struct error *error)
 {
     struct socket_pipe *self = aligned_alloc(CACHE_LINE, sizeof *self);
     if (!self) {
@@ -207,8 +210,11 @@ static pyxfer_status wrap(int fd, struct pipe **pipe, struct error *error)
     self->pipe = (struct pipe){.ops = &socket_ops, .fd = fd, .numa_node = -1};
     self->just_drained = false;
     self->out.start = self->out.end = self->in.start = self->in.end = 0;
-    name_end(fd, ask_local, self->pipe.local_name);
-    name_end(fd, ask_remote, self->pipe.remote_name);
+    struct sockaddr_storage local = {0};
+    if (!getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof local}))
+        name_end(&local, self->pipe.local_name);
+    name_end(remote, self->pipe.remote_name);
+    self->path = pipe_path(self->pipe.local_name, self->pipe.remote_name);
     *pipe = &self->pipe;
     return PYXFER_OK;
 }
@@ -253,7 +259,7 @@ pyxfer_status socket_dial(const struct sockaddr_storage *to, const struct interf
         socket_close(fd);
         return error->status;
     }
-    return wrap(fd, pipe, error);
+    return wrap(fd, to, pipe, error);
 }
 
 pyxfer_status socket_accept_fd(int listener, int *fd, struct error *error)
@@ -270,5 +276,10 @@ pyxfer_status socket_accept(int listener, struct pipe **pipe, struct error *erro
     *pipe = NULL;
     if (socket_accept_fd(listener, &fd, error))
         return error->status;
-    return fd < 0 ? PYXFER_OK : wrap(fd, pipe, error);
+    if (fd < 0)
+        return PYXFER_OK;
+    /* This fails only for a connection that is gone already, as its first read then shows. */
+    struct sockaddr_storage remote = {.ss_family = AF_INET};
+    getpeername(fd, (struct sockaddr *)&remote, &(socklen_t){sizeof remote});
+    return wrap(fd, &remote, pipe, error);
 }

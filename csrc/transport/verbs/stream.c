@@ -311,12 +311,33 @@ static int stream_wake(struct pipe *pipe, bool signalled)
     return 0;
 }
 
+/* Only a signalled request shows that the far NIC answers, so see that one is outstanding. A write
+ * of no bytes costs the peer nothing. */
+static void stream_sample(struct pipe *pipe, struct pipe_sample *sample)
+{
+    struct connection *connection = connection_of(pipe);
+    bool is_first = !sample->path;
+    sample->path = pipe_path(connection->local.name, connection->remote.name);
+    sample->acknowledgements = connection->retired + connection->arrived;
+    sample->is_waiting = connection->signalled != connection->retired;
+    if (is_first || sample->is_waiting || !connection->open ||
+        !connection_free_requests(connection))
+        return;
+    struct ibv_send_wr request = {
+        .opcode = IBV_WR_RDMA_WRITE,
+        .wr.rdma = {connection->remote.ring_address, connection->remote.ring_key},
+    };
+    if (connection_post(connection, &request, 1, true))
+        connections_break(connection->verbs, NULL, connection, "it refused a request");
+}
+
 const struct pipe_ops connection_ops = {
     .send = stream_send,
     .receive = stream_receive,
     .flush = stream_flush,
     .sleep = stream_sleep,
     .wake = stream_wake,
+    .sample = stream_sample,
     .close = connection_close,
     .close_later = connection_close_later,
     .introduce = endpoint_write,

@@ -1,0 +1,121 @@
+#include "initiator/stripe.h"
+
+static struct window *window_of(struct outgoing_rail *rail)
+{
+    struct window *window = &rail->load.window;
+    if (!window->bytes)
+        window_init(window, rail_transport(&rail->rail)->slice_bytes, rail->rail.network_path);
+    return window;
+}
+
+/* What the choice among a route's rails depends on. */
+struct survey {
+    struct outgoing_rail *fastest;
+    uint64_t largest_window;
+    bool has_several_links;
+};
+
+static struct survey survey_route(const struct route *route)
+{
+    struct survey survey = {0};
+    for (size_t i = 0; i < route->rail_count; i++) {
+        struct outgoing_rail *rail = route->rails[i];
+        const struct window *window = window_of(rail);
+        if (rail_has_failed(&rail->rail))
+            continue;
+        survey.has_several_links |=
+            survey.fastest && survey.fastest->rail.network_path != rail->rail.network_path;
+        if (!survey.fastest || window->best_rate > survey.fastest->load.window.best_rate)
+            survey.fastest = rail;
+        survey.largest_window = MAX(survey.largest_window, window->bytes);
+    }
+    return survey;
+}
+
+/* How much the rail may have in flight for this route. */
+static uint64_t allowance(const struct route *route, const struct outgoing_rail *rail,
+                          const struct survey *survey)
+{
+    const struct window *window = &rail->load.window;
+    if (route_is_for_host(route))
+        return window->bytes;
+    /* A busy GPU makes each launch wait, which smaller slices would only make worse. So they are
+     * smaller only on a link that is slower than another, or may yet prove so. */
+    uint64_t full = MAX(window->widest, SLICES_PER_WINDOW * STAGED_SLICE_BYTES);
+    if (!survey->has_several_links)
+        return full;
+    return full * window->bytes /
+           (window->has_found_limit ? survey->largest_window : window->widest);
+}
+
+static uint64_t bytes_at_or_above(const uint64_t *bytes, enum priority priority)
+{
+    uint64_t sum = 0;
+    for (enum priority each = PRIORITY_HIGH; each <= priority; each++)
+        sum += bytes[each];
+    return sum;
+}
+
+/* Each kind leaves some of a rail's slots to the others. */
+static bool has_room(const struct rail_load *load, const struct transfer *transfer,
+                     uint64_t allowed, bool is_held_back)
+{
+    enum priority priority = transfer->priority;
+    unsigned reserved = 2 * SLICES_PER_WINDOW * priority;
+    if (transfer_is_small(transfer))
+        return load->slice_count + reserved < MAX_RAIL_SLICES - 2 * SLICES_PER_WINDOW &&
+               load->small_bytes[priority] < allowed;
+    if (load->slice_count >= MAX_RAIL_SLICES ||
+        (load->bulk_bytes[priority] && load->bulk_count + reserved >= MAX_RAIL_SLICES / 2))
+        return false;
+    return is_held_back ? load->bulk_bytes[priority] < allowed
+                        : bytes_at_or_above(load->bulk_bytes, priority) < allowed;
+}
+
+/* Equal rails take turns, so that even single small transfers load equal NICs evenly. Further
+ * lanes between the same NICs rest until they are needed, which keeps one worker warm. */
+static bool is_better(const struct outgoing_rail *rail, const struct outgoing_rail *best)
+{
+    if (rail->load.bytes != best->load.bytes)
+        return rail->load.bytes < best->load.bytes;
+    if (rail->rail.lane != best->rail.lane)
+        return rail->rail.lane < best->rail.lane;
+    return rail->load.last_turn < best->load.last_turn;
+}
+
+/* Pieces are limited in proportion, so that a larger slice does not end early for them. */
+static size_t most_pieces(const struct transport_ops *transport, uint64_t bytes)
+{
+    if (transport->one_sided || bytes <= transport->slice_bytes)
+        return transport->slice_pieces;
+    return MIN(transport->slice_pieces * 2 * bytes / transport->slice_bytes, MAX_SLICE_PIECES);
+}
+
+struct stripe stripe_choose(const struct route *route, const struct transfer *transfer, int64_t now)
+{
+    struct survey survey = survey_route(route);
+    unsigned divisor =
+        priority_divisor(&transfer->peer->initiator->priorities, transfer->priority, now);
+    struct stripe stripe = {.is_held_back = divisor > 1};
+    for (size_t i = 0; i < route->rail_count; i++) {
+        struct outgoing_rail *rail = route->rails[i];
+        if (rail_has_failed(&rail->rail) || (stripe.rail && !is_better(rail, stripe.rail)))
+            continue;
+        uint64_t whole = allowance(route, rail, &survey);
+        uint64_t allowed = MAX(whole / divisor, SMALLEST_SLICE);
+        if (!has_room(&rail->load, transfer, allowed, stripe.is_held_back))
+            continue;
+        /* Adding a link must never slow a transfer. */
+        if (rail->rail.network_path != survey.fastest->rail.network_path &&
+            window_would_delay(&rail->load.window, &survey.fastest->load.window,
+                               transfer->bytes_left, now))
+            continue;
+        stripe.rail = rail;
+        stripe.most_bytes = transfer_is_small(transfer)
+                                ? SMALL_BYTES
+                                : MAX(MIN(whole / SLICES_PER_WINDOW, allowed), SMALLEST_SLICE);
+    }
+    if (stripe.rail)
+        stripe.most_pieces = most_pieces(rail_transport(&stripe.rail->rail), stripe.most_bytes);
+    return stripe;
+}

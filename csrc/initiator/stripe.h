@@ -1,0 +1,23 @@
+/* Which of a route's rails takes a transfer's next slice, and how large that is. */
+#pragma once
+
+#include "initiator/route.h"
+#include "initiator/transfer.h"
+
+/* A transfer this small does not wait behind large ones. */
+#define SMALL_BYTES (64 * KIB)
+
+static inline bool transfer_is_small(const struct transfer *transfer)
+{
+    return transfer->batch.bytes <= SMALL_BYTES && transfer->priority != PRIORITY_LOW;
+}
+
+struct stripe {
+    struct outgoing_rail *rail; /* NULL if the transfer has to wait for room */
+    uint64_t most_bytes;
+    size_t most_pieces;
+    bool is_held_back; /* for a higher priority */
+};
+
+struct stripe stripe_choose(const struct route *route, const struct transfer *transfer,
+                            int64_t now);
