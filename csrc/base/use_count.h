@@ -42,6 +42,23 @@ static inline void use_count_release(struct use_count *count)
         futex_wake(&count->state);
 }
 
+static inline void use_counts_release(struct use_count *const *counts, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        use_count_release(counts[i]);
+}
+
+/* All or none. */
+static inline bool use_counts_acquire(struct use_count *const *counts, size_t count)
+{
+    size_t held = 0;
+    while (held < count && use_count_acquire(counts[held]))
+        held++;
+    if (held < count)
+        use_counts_release(counts, held);
+    return held == count;
+}
+
 static inline void use_count_close(struct use_count *count)
 {
     count->state |= USE_COUNT_CLOSED;

@@ -27,6 +27,17 @@ void descriptors_write_group(struct writer *out, uint64_t key, const uint64_t *o
                sizeof(uint32_t));
 }
 
+void descriptors_write_run(struct writer *out, uint64_t key, const struct piece_run *run)
+{
+    put_u64(out, key);
+    put_u32(out, run->count);
+    put_u32(out, run->lengths ? 0 : run->length);
+    unaligned_u64 *offsets = writer_extend(out, run->count * sizeof *offsets);
+    if (offsets)
+        pieces_locate(run, 0, offsets);
+    put_raw(out, run->lengths, run->lengths ? run->count * sizeof *run->lengths : 0);
+}
+
 static inline uint32_t length_at(const struct piece_group *group, size_t i)
 {
     uint32_t length = group->length;

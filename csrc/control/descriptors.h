@@ -2,7 +2,7 @@
 #pragma once
 
 #include "control/wire.h"
-#include "memory/memory.h"
+#include "memory/pieces.h"
 
 #define MAX_SLICE_GROUPS 256
 #define MAX_SLICE_PIECES (1 << 20)
@@ -28,6 +28,8 @@ void descriptors_write_head(struct writer *out, uint64_t grant, uint64_t expires
                             size_t group_count);
 void descriptors_write_group(struct writer *out, uint64_t key, const uint64_t *offsets,
                              const struct iovec *spans, size_t count);
+
+void descriptors_write_run(struct writer *out, uint64_t key, const struct piece_run *run);
 
 /* Checks the form and the total, but knows nothing of regions. */
 pyxfer_status descriptors_read(struct bytes body, struct descriptors *descriptors,

@@ -14,6 +14,7 @@ static pyxfer_status detach(struct context *context, struct region *region, unsi
             status = failure.status;
         }
     }
+    device_detach(&region->local);
     return status;
 }
 
@@ -37,10 +38,8 @@ static pyxfer_status attach(struct context *context, struct region *region, stru
         return error->status;
     if (memory->place.kind == PYXFER_HOST_MEMORY)
         memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
-    else if (device_prepare(context->devices, &memory->place, error))
+    else if (device_attach(context->devices, memory, error))
         return error->status;
-    else
-        device_admit(memory);
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct transport *transport = context->transports[index];
         if (transport && transport->ops->attach &&
@@ -59,6 +58,8 @@ static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, st
     pyxfer_status status = target_add_region(engine->target, region, error);
     if (status)
         detach(&engine->context, region, MAX_TRANSPORTS, &(struct error){0});
+    else
+        initiator_note_place(engine->initiator, &region->local.place);
     return status;
 }
 

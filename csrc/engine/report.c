@@ -105,6 +105,7 @@ pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, str
     target_report(engine->target, json);
     json_end_array(json);
     write_regions(context, json);
+    devices_report(context->devices, json);
     json_end_object(json);
     context_end_call(context);
     return PYXFER_OK;

@@ -1,4 +1,5 @@
 /* What spans all peers. */
+#include "initiator/route.h"
 #include "initiator/transfer.h"
 #include "session/disconnects.h"
 
@@ -64,6 +65,20 @@ void initiator_end_sessions(struct initiator *initiator, const struct error *why
     EACH_PEER (peer, initiator)
         while (!list_empty(&peer->sessions) || peer->unfinished)
             domain_wait(&peer->domain, NEVER);
+}
+
+void initiator_note_place(struct initiator *initiator, const struct place *place)
+{
+    if (!place->shareable)
+        return;
+    pthread_mutex_lock(&initiator->lock);
+    bool is_new = memcmp(&initiator->gpu, place, sizeof *place) != 0;
+    initiator->gpu = *place;
+    pthread_mutex_unlock(&initiator->lock);
+    if (is_new)
+        EACH_PEER (peer, initiator)
+            if (peer_open_session(peer))
+                route_prepare_gpus(peer->session);
 }
 
 static bool uses_unregistered_region(const struct pyxfer_peer *peer)

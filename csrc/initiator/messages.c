@@ -1,6 +1,7 @@
 #include "initiator/messages.h"
 
 #include "initiator/failover.h"
+#include "initiator/route.h"
 #include "initiator/transfer.h"
 #include "session/connect_info.h"
 
@@ -36,6 +37,10 @@ static pyxfer_status receive_region(struct outgoing_session *session, struct rea
     pyxfer_status status =
         keys.failed ? PYXFER_INVALID : table_add(&session->regions, region, error);
     region_release(region);
+    if (!status && remote.place.shareable) {
+        session->gpu = remote.place;
+        route_prepare_gpus(session);
+    }
     return status && status != PYXFER_NO_MEMORY ? wire_violation(error, "an impossible region")
                                                 : status;
 }

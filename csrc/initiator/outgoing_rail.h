@@ -9,7 +9,7 @@
 /* schedule.c: the slices that a rail has been given. */
 struct rail_load {
     struct list queued, streamed, posted; /* not begun, in the stream, and with the NIC */
-    unsigned slice_count, bulk_count, device_count;
+    unsigned slice_count, bulk_count;
     uint64_t bytes;
     uint64_t bulk_bytes[PRIORITIES], small_bytes[PRIORITIES];
     struct window window; /* from its first use */
@@ -31,6 +31,8 @@ struct outgoing_rail {
 
     /* The owner's. */
     struct slice *posting; /* partly with the NIC */
+    bool is_gpu_full;
+    int64_t heartbeat_due;
     struct rail_direction sending, receiving;
 };
 

@@ -1,7 +1,9 @@
 #include "initiator/request.h"
 
 #include "initiator/transfer.h"
+#include "session/liveness.h"
 
+#define HELD_HEARTBEAT_INTERVAL (100 * MILLISECOND)
 /* A transfer this large would only push everything else out of the cache. */
 #define STREAMING_BYTES (2 * MIB)
 
@@ -32,15 +34,58 @@ static void begin_payload(struct payload *payload, struct rail_direction *direct
     payload->use_count_count = 1;
 }
 
+static size_t begin_frame(struct writer *out, const struct slice *slice, size_t group_count)
+{
+    const struct transfer *transfer = slice->transfer;
+    size_t start = frame_begin(out, transfer->writes ? FRAME_WRITE : FRAME_READ,
+                               is_streaming(transfer) ? FRAME_STREAMING : 0);
+    descriptors_write_head(out, transfer->grant.key, slice->expires, slice->extent.bytes,
+                           group_count);
+    return start;
+}
+
+/* Unless the caller `is_user` of the transfer, its count is closed, and the pieces are never looked
+ * at. NULL if there is no memory. */
+static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice *slice,
+                                       struct expansion *scratch, bool is_user)
+{
+    struct gpu_payload *payload = gpu_payload_new(&rail->rail);
+    if (!payload)
+        return NULL;
+    payload->owner = slice;
+    payload->bytes = slice->extent.bytes;
+    payload->use_counts[payload->use_count_count++] = &slice->transfer->handle.users;
+    if (!is_user || batch_list(&slice->transfer->batch, slice->extent, slice->pieces, scratch,
+                               &payload->listing))
+        return payload;
+    gpu_payload_discard(&rail->rail, payload);
+    return NULL;
+}
+
+/* Returns false if there is no memory. */
+static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
+{
+    struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->sending.expansion, true);
+    if (!payload)
+        return false;
+    bool writes = slice->transfer->writes;
+    struct writer *out = writes ? &payload->frame : &rail->rail.out.frames;
+    const struct remote_run *remotes = (struct remote_run *)payload->listing.remotes.data;
+    size_t count = listing_count(&payload->listing), start = begin_frame(out, slice, count);
+    for (size_t i = 0; i < count; i++)
+        descriptors_write_run(out, remotes[i].key, &remotes[i].run);
+    frame_end(out, start);
+    slice->is_off_wire = writes && !out->failed;
+    (slice->is_off_wire ? gpu_payload_send : gpu_payload_discard)(&rail->rail, payload);
+    return !out->failed;
+}
+
 static void write_frame(struct outgoing_rail *rail, struct slice *slice)
 {
     const struct transfer *transfer = slice->transfer;
     const struct pieces *pieces = &rail->sending.expansion.pieces;
     struct writer *out = &rail->rail.out.frames;
-    size_t start = frame_begin(out, transfer->writes ? FRAME_WRITE : FRAME_READ,
-                               is_streaming(transfer) ? FRAME_STREAMING : 0);
-    descriptors_write_head(out, transfer->grant.key, slice->expires, slice->extent.bytes,
-                           pieces->group_count);
+    size_t start = begin_frame(out, slice, pieces->group_count);
     const struct iovec *first = pieces->local.next;
     for (size_t i = 0; i < pieces->group_count; i++) {
         const struct iovec *end = pieces->local.groups[i].end;
@@ -81,15 +126,18 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
         return PYXFER_OK;
     }
     rail->rail.task.has_worked = true;
-    if (!expand(slice, &rail->sending.expansion)) {
+    bool expands = !slice->is_on_device || rail->rail.pipe->ops->post;
+    if (expands && !expand(slice, &rail->sending.expansion)) {
         use_count_release(users);
         return error_no_memory(error);
     }
     enum posting result = post(rail, slice);
     if (result == POST_DECLINED) {
-        write_frame(rail, slice);
+        bool is_written = !slice->is_on_device || write_gpu_frame(rail, slice);
+        if (!slice->is_on_device)
+            write_frame(rail, slice);
         use_count_release(users);
-        return PYXFER_OK;
+        return is_written ? PYXFER_OK : error_no_memory(error);
     }
     /* The NIC stays a user until the slice is reaped or the pipe is closed. */
     domain_lock(domain);
@@ -105,11 +153,20 @@ int request_next_output(struct rail *base)
     bool was_posting = rail->posting;
     if (was_posting && post(rail, rail->posting) == POST_FAILED)
         return -1;
-    if (!task_is(&base->task, TASK_WOKEN) && !(was_posting && !rail->posting))
+    bool had_room = !was_posting && !rail->is_gpu_full;
+    rail->is_gpu_full = base->gpu.out.payload_count == MAX_OUTGOING_GPU_PAYLOADS;
+    bool has_room = !rail->posting && !rail->is_gpu_full;
+    /* The target's pings go unread while we wait for our GPU. */
+    bool beats = base->in.is_held && clock_now() >= rail->heartbeat_due;
+    if (!task_is(&base->task, TASK_WOKEN) && (had_room || !has_room) && !beats)
         return 0;
     domain_lock(base->task.domain);
+    if (beats) {
+        rail->heartbeat_due = clock_now() + HELD_HEARTBEAT_INTERVAL;
+        liveness_send_heartbeat(&rail->member);
+    }
     bool has_more = session_write_frames(&rail->member);
-    bool takes_slice = !rail->posting && !rail_has_failed(base);
+    bool takes_slice = has_room && !rail_has_failed(base);
     struct slice *slice = takes_slice ? schedule_next(rail) : NULL;
     if (has_more || (takes_slice && !list_empty(&rail->load.queued)))
         task_wake(&base->task);
@@ -126,11 +183,70 @@ pyxfer_status request_payload_done(struct rail *rail, bool was_sent)
     return PYXFER_OK;
 }
 
+/* The oldest slice that the target has had and not answered. */
+static struct slice *oldest_unanswered(const struct outgoing_rail *rail)
+{
+    LIST_EACH (slice, &rail->load.streamed, struct slice, node)
+        if (!slice->is_off_wire)
+            return slice;
+    return NULL;
+}
+
+void request_gpu_begins(struct rail *base, struct gpu_payload *payload)
+{
+    struct outgoing_rail *rail = outgoing_rail_of(base);
+    struct slice *slice = rail->sending.slice = payload->owner;
+    slice->is_off_wire = false;
+    domain_lock(base->task.domain);
+    list_move(&rail->load.streamed, &slice->node);
+    domain_unlock(base->task.domain);
+}
+
+pyxfer_status request_gpu_done(struct rail *base, struct gpu_payload *payload, bool was_sent)
+{
+    struct outgoing_rail *rail = outgoing_rail_of(base);
+    struct slice *slice = payload->owner;
+    slice->is_copying = false;
+    if (was_sent && payload->has_begun)
+        rail->sending.slice = NULL;
+    if (payload->outcome.status == PYXFER_PEER_LOST ||
+        (!payload->outcome.status && !slice->is_off_wire))
+        return PYXFER_OK;
+    struct pyxfer_transfer *handle = &slice->transfer->handle;
+    domain_lock(base->task.domain);
+    if (payload->outcome.status)
+        transfer_end(slice->transfer, &payload->outcome);
+    if (slice->is_off_wire && handle_is_completing(handle))
+        schedule_drop(rail, slice);
+    else if (slice->is_off_wire)
+        schedule_complete(rail, slice, NULL);
+    domain_unlock(base->task.domain);
+    return PYXFER_OK;
+}
+
+static pyxfer_status receive_gpu_data(struct outgoing_rail *rail, struct slice *slice,
+                                      struct error *error)
+{
+    struct use_count *users = &slice->transfer->handle.users;
+    bool is_user = use_count_acquire(users);
+    struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->receiving.expansion, is_user);
+    if (is_user)
+        use_count_release(users);
+    if (!payload)
+        return error_no_memory(error);
+    rail->receiving.slice = slice;
+    slice->is_copying = true;
+    gpu_payload_receive(&rail->rail, payload);
+    return PYXFER_OK;
+}
+
 static pyxfer_status receive_data(struct outgoing_rail *rail, struct error *error)
 {
-    struct slice *slice = LIST_FRONT(&rail->load.streamed, struct slice, node);
+    struct slice *slice = oldest_unanswered(rail);
     if (!slice || slice->transfer->writes || rail->receiving.slice)
         return wire_violation(error, "data that nobody asked for");
+    if (slice->is_on_device)
+        return receive_gpu_data(rail, slice, error);
     struct use_count *users = &slice->transfer->handle.users;
     /* If the count is closed, the payload finds it so too, and never looks at the spans. */
     if (use_count_acquire(users)) {
@@ -145,7 +261,7 @@ static pyxfer_status receive_data(struct outgoing_rail *rail, struct error *erro
 
 static pyxfer_status receive_ack(struct outgoing_rail *rail, struct bytes body, struct error *error)
 {
-    struct slice *slice = LIST_FRONT(&rail->load.streamed, struct slice, node);
+    struct slice *slice = oldest_unanswered(rail);
     struct reader in = reader_of(body);
     struct error outcome;
     get_outcome(&in, &outcome);
@@ -153,8 +269,12 @@ static pyxfer_status receive_ack(struct outgoing_rail *rail, struct bytes body, 
         (!outcome.status && !slice->transfer->writes && slice != rail->receiving.slice))
         return wire_violation(error, "an acknowledgement of bytes that never crossed");
     rail->receiving.slice = NULL;
+    slice->is_off_wire = slice->is_copying;
     domain_lock(rail->rail.task.domain);
-    schedule_complete(rail, slice, outcome.status ? &outcome : NULL);
+    if (!slice->is_copying)
+        schedule_complete(rail, slice, outcome.status ? &outcome : NULL);
+    else if (outcome.status)
+        transfer_end(slice->transfer, &outcome);
     domain_unlock(rail->rail.task.domain);
     return PYXFER_OK;
 }

@@ -225,6 +225,22 @@ void route_prepare(struct outgoing_session *session)
                &(struct remote_memory){.place = HOST_PLACE});
 }
 
+void route_prepare_gpus(struct outgoing_session *session)
+{
+    struct initiator *initiator = session->peer->initiator;
+    pthread_mutex_lock(&initiator->lock);
+    struct memory local = {.place = initiator->gpu};
+    pthread_mutex_unlock(&initiator->lock);
+    struct remote_memory remote = {.place = session->gpu};
+    for (unsigned which = 0; which < MAX_TRANSPORTS; which++) {
+        struct transport *transport = session->base.context->transports[which];
+        const struct plan *plan = session->paths.plans[which];
+        if (plan && transport->ops->lends &&
+            transport->ops->cost(transport, plan, 0, &local, &remote) < COST_IMPOSSIBLE)
+            route_find(session, &local, &remote);
+    }
+}
+
 void routes_update(struct outgoing_session *session)
 {
     struct path_set *paths = &session->paths;

@@ -27,6 +27,8 @@ struct route *route_find(struct outgoing_session *session, const struct memory *
                          const struct remote_memory *remote);
 /* Starts on the rails for host memory, which nearly every session needs. */
 void route_prepare(struct outgoing_session *session);
+/* Starts on the rail between the two ends' GPUs if it maps memory, as that can take seconds. */
+void route_prepare_gpus(struct outgoing_session *session);
 /* Chooses again. Call schedule_reroute() instead, which also uses the new choice. */
 void routes_update(struct outgoing_session *session);
 void routes_free(struct outgoing_session *session);

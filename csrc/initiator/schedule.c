@@ -60,11 +60,9 @@ static void account(struct outgoing_rail *rail, const struct slice *slice, int s
         *bulk += bytes;
         load->bulk_count += sign;
     }
-    load->device_count += slice->is_on_device ? sign : 0;
     rail->member.has_slices = load->slice_count;
     atomic_store_explicit(&rail->rail.task.expects_nothing, !load->slice_count,
                           memory_order_relaxed);
-    atomic_store_explicit(&rail->rail.task.needs_worker, load->device_count, memory_order_relaxed);
 }
 
 /* Lower is more urgent. */
@@ -290,7 +288,7 @@ static uint64_t write_expiry(struct outgoing_rail *rail, const struct slice *sli
 struct slice *schedule_next(struct outgoing_rail *rail)
 {
     struct slice *slice = LIST_FRONT(&rail->load.queued, struct slice, node);
-    if (!slice || (slice->is_on_device && rail->rail.task.is_on_caller))
+    if (!slice)
         return NULL;
     list_move(&rail->load.streamed, &slice->node);
     slice->expires = slice->transfer->writes ? write_expiry(rail, slice) : 0;

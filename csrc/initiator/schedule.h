@@ -18,6 +18,9 @@ struct slice {
     unsigned attempts, times_overtaken;
     bool is_held_back; /* for a higher priority */
     bool is_on_device, needs_flush;
+    /* For its rail's owner. It is off the wire while its frame waits for our GPU, or its answer has
+     * come and the GPU is still copying. */
+    bool is_off_wire, is_copying;
 };
 
 /* A route's transfers that wait for room. */

@@ -39,26 +39,15 @@ static pyxfer_status check(struct transfer *transfer, struct error *error)
     return PYXFER_OK;
 }
 
-/* Readies the GPUs that registration has not, and gives the location of the first GPU piece. */
-static pyxfer_status prepare_devices(const struct transfer *transfer, struct place *first,
-                                     struct error *error)
+/* The memory of the first GPU piece, or NULL. */
+static const struct memory *first_on_device(const struct batch *batch)
 {
-    struct context *context = transfer->peer->context;
-    for (size_t i = batch_range_count(&transfer->batch); i--;) {
-        const struct region *region = batch_ranges(&transfer->batch)[i].sides[LOCAL].region;
-        if (region->local.place.kind == PYXFER_HOST_MEMORY)
-            continue;
-        *first = region->local.place;
-        if (region->key)
-            continue;
-        if (context_begin_call(context, error))
-            return error->status;
-        pyxfer_status status = device_prepare(context->devices, first, error);
-        context_end_call(context);
-        if (status)
-            return status;
+    for (size_t i = 0; i < batch_range_count(batch); i++) {
+        const struct memory *memory = &batch_ranges(batch)[i].sides[LOCAL].region->local;
+        if (memory->place.kind != PYXFER_HOST_MEMORY)
+            return memory;
     }
-    return PYXFER_OK;
+    return NULL;
 }
 
 static void device_is_ready(void *argument, const struct error *failure)
@@ -166,7 +155,9 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     struct task *borrowed = NULL;
     bool follows_device = transfer->awaits_device, is_alone = false;
     pyxfer_status status = check(transfer, error);
-    if (!status && !(status = prepare_devices(transfer, &place, error))) {
+    if (!status) {
+        const struct memory *on_device = follows_device ? first_on_device(&transfer->batch) : NULL;
+        place = on_device ? on_device->place : place;
         domain_lock(&peer->domain);
         status = admit(transfer, error);
         is_alone = peer->unfinished == 1;

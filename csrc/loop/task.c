@@ -118,7 +118,7 @@ bool task_keeps_polling(struct task *task, int64_t step_began, int64_t now)
 
 static bool suits_caller(const struct task *task)
 {
-    return task->is_placed && !task->needs_worker && !task_is(task, TASK_CLOSING);
+    return task->is_placed && !task_is(task, TASK_CLOSING);
 }
 
 struct task *task_borrow_woken(struct domain *domain)
@@ -139,7 +139,7 @@ bool task_borrow(struct task *task)
 void task_progress(struct task *task, const atomic_uint *status, int64_t deadline)
 {
     struct spin *spin = spin_of_thread();
-    task->has_worked = task->is_on_caller = true;
+    task->has_worked = true;
     for (int64_t now = clock_now();;) {
         int64_t began = now;
         task->poll_due = 0;
@@ -153,7 +153,6 @@ void task_progress(struct task *task, const atomic_uint *status, int64_t deadlin
         spin_pause(spin, progress, now);
     }
     spin->idle_since = 0;
-    task->is_on_caller = false;
     if (!task_park(task, NULL))
         worker_post(task);
 }

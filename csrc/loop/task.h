@@ -39,7 +39,6 @@ struct task {
     struct domain *domain;
     atomic_uint state;
     atomic_bool is_placed;       /* on its worker for good, so that callers may borrow it */
-    atomic_bool needs_worker;    /* its work now is such as no caller should do */
     atomic_bool expects_nothing; /* so it sleeps at once, and the next caller finds it free */
     unsigned home;               /* under the lock: the index of its worker, or of its next one */
     bool is_in_inbox;            /* under that worker's inbox lock */
@@ -48,7 +47,7 @@ struct task {
     /* The owner's. */
     struct worker *worker;
     struct list node;
-    bool is_moving, is_on_caller;
+    bool is_moving;
     bool has_worked;   /* set by a step after which more is likely to come */
     bool needs_muting; /* its descriptor becomes readable even while it is polled */
     /* A reply comes sooner than a sleeping thread could be woken for it, as on shared memory. */

@@ -27,9 +27,14 @@ pyxfer_status device_locate(const void *address, uint64_t length, struct place *
 /* This process's number for the GPU at a place, or -1. Cheap. */
 int device_ordinal(const struct place *place);
 
-/* Makes all that copies on this GPU will need, so that they allocate nothing. Cheap to repeat. */
-pyxfer_status device_prepare(struct devices *devices, const struct place *place,
-                             struct error *error);
+/* For GPU memory that is being registered. It readies the GPU, so that copies allocate nothing,
+ * and notes the memory's pages. It may wait for the GPU. */
+pyxfer_status device_attach(struct devices *devices, struct memory *memory, struct error *error);
+/* Quick, and for any memory. */
+void device_detach(struct memory *memory);
+
+/* Whether the application can put other pages under this memory. Quick. */
+bool device_is_remappable(const struct memory *memory);
 
 /* Waits for a stream or an event without blocking. `place` is that of the transfer's GPU memory,
  * or NULL. Returns OK if the work is done already, or PENDING, and then calls `ready` once, with
@@ -37,10 +42,6 @@ pyxfer_status device_prepare(struct devices *devices, const struct place *place,
 pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error);
-
-/* For GPU memory that is being registered: makes the application's synchronous copies to it finish
- * before they return. They may otherwise return early, and no transfer would wait for them. */
-void device_admit(const struct memory *memory);
 
 /* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf
  * starts at `address` rounded down to a host page. Errors: DEVICE, with the reason. */
@@ -55,6 +56,9 @@ bool device_needs_flush(const struct place *place);
 
 /* Makes what NICs have written to this engine's GPUs visible to their next kernels. */
 pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error);
+
+/* Writes the member "gpus" of an engine's report. Quick. */
+void devices_report(const struct devices *devices, struct json *json);
 
 /* Writes the member "cuda" of a host's survey. */
 void device_survey(struct json *json);

@@ -26,6 +26,7 @@ struct memory {
     uint64_t length;
     uint32_t access; /* pyxfer_access bits */
     struct place place;
+    struct page_map *pages; /* of registered GPU memory, else NULL */
     /* Each transport's own state. Memory that was never registered has none, is not shareable,
      * and its range means nothing. */
     void *attachments[MAX_TRANSPORTS];

@@ -1,2 +1,2 @@
-c_sources += files('host.c', 'memory.c')
+c_sources += files('host.c', 'memory.c', 'pieces.c')
 subdir('cuda')

@@ -1,4 +1,7 @@
 c_sources += files(
+  'gpu.c',
+  'gpu_receive.c',
+  'gpu_send.c',
   'payload.c',
   'probe.c',
   'rail.c',

@@ -73,6 +73,8 @@ static int exchange(struct rail *rail)
         set_up = rail->ops->set_up(rail);
     }
     int sent = set_up < 0 ? -1 : rail_send(rail), received = sent < 0 ? -1 : rail_receive(rail);
+    int collected = received >= 0 && rail->gpu.in.payload_count ? gpu_collect(rail) : 0;
+    received = collected ? collected : received;
     if (received > 0 && !rail->out.is_blocked && rail_send(rail) < 0)
         return -1; /* what we have just received usually needs an answer */
     int reaped = received < 0 ? -1 : rail->ops->reap ? rail->ops->reap(rail) : 0;
@@ -100,24 +102,38 @@ static bool rail_step(struct task *task)
         pipe->ops->wake(pipe, is_readable) < 0)
         return fail_unlocked(rail, pipe->error);
     rail->is_asleep = false;
+    rail->gpu.is_waiting = false;
     int progress = exchange(rail);
-    if (progress >= 0 && rail->wants_sample)
+    if (progress >= 0 && rail->is_up && !rail->is_admitted) {
+        rail->is_admitted = true;
+        progress = pipe->ops->admit && pipe->ops->admit(pipe) < 0 ? -1 : progress;
+    }
+    if (progress < 0)
+        return fail_unlocked(rail, pipe->error);
+    if (rail->wants_sample)
         take_sample(rail);
-    return progress < 0 ? fail_unlocked(rail, pipe->error) : progress;
+    gpu_schedule_poll(rail, progress);
+    return progress;
 }
 
 static enum task_sleep rail_sleep(struct task *task)
 {
     struct rail *rail = rail_of(task);
     const struct rail_output *out = &rail->out;
-    if (!out->is_blocked &&
-        (out->frames_sent < out->frames.length || out->payload.left || out->has_more))
+    if (!gpu_may_sleep(rail) ||
+        (!out->is_blocked && !gpu_is_in_mid_frame(rail) &&
+         (out->frames_sent < out->frames.length || out->payload.left || out->has_more)))
         return TASK_STAYS_AWAKE;
+    bool is_blocked = rail->is_up && (out->is_blocked || gpu_is_in_mid_frame(rail));
+    if (rail->in.is_held) {
+        task_unwatch(task);
+        return is_blocked ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
+    }
     struct pipe *pipe = rail->pipe;
     int events = pipe->ops->sleep(pipe, out->is_blocked || out->is_unflushed || out->needs_room);
     rail->is_asleep = true;
     if (events > 0 && task_watch(task, pipe->fd, (uint32_t)events))
-        return out->is_blocked && rail->is_up ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
+        return is_blocked ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
     if (events > 0)
         error_from_errno(&pipe->error, "cannot watch a connection");
     if (events)
@@ -128,6 +144,8 @@ static enum task_sleep rail_sleep(struct task *task)
 static bool rail_close(struct task *task)
 {
     struct rail *rail = rail_of(task);
+    if (!gpu_close(rail))
+        return false;
     if (rail->pipe)
         rail->pipe->ops->close(rail->pipe);
     handshake_free(&rail->handshake);
@@ -150,5 +168,6 @@ void rail_start(struct rail *rail, const struct rail_ops *ops, struct context *c
     rail->context = context;
     rail->handshake.secret = &context->secret;
     rail->in.wanted = (struct iovec){&rail->in.header, WIRE_PREAMBLE_SIZE};
+    gpu_init(rail);
     task_start(&rail->task, &task_ops, domain, rail_transport(rail));
 }

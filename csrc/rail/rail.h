@@ -6,6 +6,7 @@
 #include "context/context.h"
 #include "control/handshake.h"
 #include "loop/task.h"
+#include "rail/gpu.h"
 #include "rail/payload.h"
 
 #define MAX_RAIL_SLICES 128 /* given to a rail and not yet answered */
@@ -26,11 +27,17 @@ struct rail_ops {
      * After a probe, its answer stands for the WELCOME. */
     pyxfer_status (*handshake)(struct rail *rail, enum frame_type type, struct reader *in,
                                struct error *error);
-    /* Acts on a frame once the rail is up, and may begin the incoming payload. */
+    /* Acts on a frame once the rail is up, and may begin the incoming payload. After PENDING it
+     * is given the same frame again, and nothing is read meanwhile. */
     pyxfer_status (*frame)(struct rail *rail, struct frame_header header, struct bytes body);
     /* All was sent: adds frames, and may begin the outgoing payload. Returns as set_up() does. */
     int (*next_output)(struct rail *rail);
     pyxfer_status (*payload_done)(struct rail *rail, bool was_sent);
+    /* Optional: the frame of an outgoing GPU payload is the next in the stream. */
+    void (*gpu_begins)(struct rail *rail, struct gpu_payload *payload);
+    /* A GPU payload has ended, in its turn. Also called, to no purpose but letting go of what the
+     * payload holds, when the rail has failed. */
+    pyxfer_status (*gpu_done)(struct rail *rail, struct gpu_payload *payload, bool was_sent);
     /* Optional: collects one-sided completions. Returns as set_up() does. */
     int (*reap)(struct rail *rail);
     /* Locked, from rail_fail() on any thread. */
@@ -39,7 +46,14 @@ struct rail_ops {
     void (*closed)(struct rail *rail);
 };
 
-enum reading { READING_PREAMBLE, READING_HEADER, READING_BODY, READING_PAYLOAD };
+enum reading {
+    READING_PREAMBLE,
+    READING_HEADER,
+    READING_BODY,
+    READING_NOTHING, /* the role has yet to take the last frame */
+    READING_PAYLOAD,
+    READING_GPU_PAYLOAD,
+};
 
 struct rail_input {
     enum reading reading;
@@ -47,6 +61,7 @@ struct rail_input {
     struct frame_header header;
     struct writer body;
     struct payload payload;
+    bool is_held; /* it waits for this process's GPU, and so the peer cannot be heard */
 };
 
 struct rail_output {
@@ -82,11 +97,12 @@ struct rail {
 
     /* The owner's. */
     struct pipe *pipe;
-    bool is_started, is_asleep, is_refusing;
+    bool is_started, is_admitted, is_asleep, is_refusing;
     struct handshake handshake;
     enum frame_type expected; /* next in the handshake, or 0 for none */
     struct rail_input in;
     struct rail_output out;
+    struct rail_gpu gpu;
 };
 
 /* Starts a rail that is zero but for `is_initiator`, `transport`, `lane` and perhaps `pipe`. */

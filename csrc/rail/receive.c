@@ -71,6 +71,20 @@ static pyxfer_status expect_body(struct rail *rail)
     return in->body.failed ? error_no_memory(&rail->pipe->error) : PYXFER_OK;
 }
 
+static pyxfer_status pass_frame(struct rail *rail)
+{
+    struct rail_input *in = &rail->in;
+    in->reading = READING_HEADER;
+    pyxfer_status status = rail->ops->frame(rail, in->header, writer_bytes(&in->body));
+    if (in->payload.left)
+        in->reading = READING_PAYLOAD;
+    if (status != PYXFER_PENDING)
+        return status;
+    in->reading = READING_NOTHING;
+    in->is_held = true;
+    return PYXFER_OK;
+}
+
 /* Goes on from bytes that have just come. */
 static pyxfer_status parse(struct rail *rail)
 {
@@ -92,10 +106,7 @@ static pyxfer_status parse(struct rail *rail)
     if (!rail->is_up)
         return receive_handshake(rail, writer_bytes(&in->body));
     rail->task.has_worked |= in->header.type != FRAME_HEARTBEAT;
-    pyxfer_status status = rail->ops->frame(rail, in->header, writer_bytes(&in->body));
-    if (in->payload.left)
-        in->reading = READING_PAYLOAD;
-    return status;
+    return pass_frame(rail);
 }
 
 static ssize_t receive_frame_bytes(struct rail *rail)
@@ -126,21 +137,37 @@ static ssize_t receive_payload(struct rail *rail)
     return received;
 }
 
+static ssize_t receive_some(struct rail *rail)
+{
+    switch (rail->in.reading) {
+    case READING_NOTHING:
+        return pass_frame(rail) ? -1 : !rail->in.is_held;
+    case READING_PAYLOAD:
+        return receive_payload(rail);
+    case READING_GPU_PAYLOAD:
+        return gpu_receive(rail);
+    default:
+        return receive_frame_bytes(rail);
+    }
+}
+
 int rail_receive(struct rail *rail)
 {
     size_t total = 0;
+    rail->in.is_held = false;
     for (unsigned calls = 0; total < STEP_BYTES && calls < 3 * STEP_FRAMES; calls++) {
-        if (rail_has_failed(rail) || rail->is_refusing)
+        if (rail_has_failed(rail) || rail->is_refusing || rail->in.is_held)
             break;
-        ssize_t received =
-            rail->in.reading == READING_PAYLOAD ? receive_payload(rail) : receive_frame_bytes(rail);
+        ssize_t received = receive_some(rail);
         if (received < 0)
             return -1;
         if (!received)
             break;
         total += (size_t)received;
     }
-    if (total)
+    /* A silence of our own making is not the peer's. */
+    rail->gpu.is_waiting |= rail->in.is_held;
+    if (total || rail->in.is_held)
         atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
     if (total >= KIB)
         atomic_store_explicit(&rail->has_received_data, true, memory_order_relaxed);

@@ -48,17 +48,22 @@ int rail_send(struct rail *rail)
     size_t total = 0;
     bool progress = false;
     out->is_blocked = false;
+    if (rail->gpu.out.payload_count)
+        gpu_pack(rail);
     while (!out->is_blocked) {
         ssize_t sent = 0;
         if (out->frames.failed) {
             error_no_memory(&rail->pipe->error);
             return -1;
         }
+        bool is_in_mid_frame = gpu_is_in_mid_frame(rail);
         if (out->frames_sent < out->frames.length)
             sent = send_frames(rail);
         else if (total < STEP_BYTES && out->payload.left)
             sent = send_payload(rail);
-        else if (total >= STEP_BYTES || (sent = refill(rail)) == 0)
+        else if (total >= STEP_BYTES ||
+                 ((is_in_mid_frame || (sent = refill(rail)) == 0) &&
+                  (!rail->gpu.out.payload_count || (sent = gpu_send(rail)) == 0)))
             break;
         if (sent < 0)
             return -1;

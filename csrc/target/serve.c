@@ -44,56 +44,141 @@ static void release(struct served_slice *served)
     served->arrival = NULL;
 }
 
-static pyxfer_status locate(const struct descriptors *slice, uint32_t access,
-                            struct served_slice *served, struct spans *spans)
+static pyxfer_status check_regions(uint32_t access, struct served_slice *served)
+{
+    const struct place *place = &served->regions[0]->local.place;
+    for (size_t i = 0; i < served->region_count; i++) {
+        const struct region *region = served->regions[i];
+        if (!(region->access & access))
+            return error_set(&served->outcome, PYXFER_DENIED, "the peer's region forbids this");
+        if (memcmp(&region->local.place, place, sizeof *place) != 0)
+            return error_set(&served->outcome, PYXFER_INVALID, "a slice mixes kinds of memory");
+    }
+    return PYXFER_OK;
+}
+
+static pyxfer_status out_of_range(struct served_slice *served, size_t group)
+{
+    return error_set(&served->outcome, PYXFER_OUT_OF_RANGE, "a piece lies outside the peer's %s",
+                     region_label(served->regions[group]).text);
+}
+
+static pyxfer_status out_of_memory(struct served_slice *served)
+{
+    return error_set(&served->outcome, PYXFER_NO_MEMORY, "the peer is out of memory");
+}
+
+static pyxfer_status locate(const struct descriptors *slice, struct served_slice *served,
+                            struct spans *spans)
 {
     struct expansion *expansion = &served->expansion;
     expansion->spans.length = 0;
     struct iovec *next = writer_extend(&expansion->spans, slice->piece_count * sizeof *next);
     if (!next) {
         writer_free(&expansion->spans);
-        return error_set(&served->outcome, PYXFER_NO_MEMORY, "the peer is out of memory");
+        return out_of_memory(served);
     }
-    const struct place *place = &served->regions[0]->local.place;
     *spans = (struct spans){.next = next,
                             .count = slice->piece_count,
                             .bytes = slice->bytes,
-                            .groups = expansion->groups,
-                            .on_device = place->kind != PYXFER_HOST_MEMORY};
+                            .groups = expansion->groups};
     for (size_t i = 0; i < slice->group_count; i++) {
-        const struct region *region = served->regions[i];
-        if (!(region->access & access))
-            return error_set(&served->outcome, PYXFER_DENIED, "the peer's region forbids this");
-        if (memcmp(&region->local.place, place, sizeof *place) != 0)
-            return error_set(&served->outcome, PYXFER_INVALID, "a slice mixes kinds of memory");
-        if (!descriptors_locate(&slice->groups[i], &region->local, next))
-            return error_set(&served->outcome, PYXFER_OUT_OF_RANGE,
-                             "a piece lies outside the peer's %s", region_label(region).text);
+        const struct memory *memory = &served->regions[i]->local;
+        if (!descriptors_locate(&slice->groups[i], memory, next))
+            return out_of_range(served, i);
         next += slice->groups[i].count;
-        expansion->groups[i] = (struct span_group){&region->local, next};
+        expansion->groups[i] = (struct span_group){memory, next};
     }
     return PYXFER_OK;
 }
 
-/* Fails only for a malformed slice. One that is refused has the reason as its outcome. */
+/* The runs point at the offsets as they came, in a copy of the body that the listing keeps. */
+static pyxfer_status list(const struct descriptors *slice, struct bytes body,
+                          struct served_slice *served, struct listing *listing)
+{
+    listing->runs.length = listing->numbers.length = 0;
+    struct piece_run *runs = writer_extend(&listing->runs, slice->group_count * sizeof *runs);
+    put_raw(&listing->numbers, body.data, body.length);
+    if (!runs || listing->numbers.failed) {
+        listing_free(listing);
+        return out_of_memory(served);
+    }
+    for (size_t i = 0; i < slice->group_count; i++) {
+        const struct piece_group *group = &slice->groups[i];
+        const uint8_t *kept = listing->numbers.data;
+        runs[i] = (struct piece_run){
+            .memory = &served->regions[i]->local,
+            .stride = 1,
+            .indexes = (const void *)(kept + (group->offsets - body.data)),
+            .lengths = group->lengths ? (const void *)(kept + (group->lengths - body.data)) : NULL,
+            .count = group->count,
+            .length = group->length,
+        };
+        if (!pieces_fit(&runs[i], runs[i].memory->length))
+            return out_of_range(served, i);
+    }
+    return PYXFER_OK;
+}
+
+/* Makes a GPU payload, which takes over all that `served` holds. NULL if the slice is refused. */
+static struct gpu_payload *move_to_gpu(struct rail *rail, const struct descriptors *slice,
+                                       struct bytes body, struct served_slice *served,
+                                       const struct payload *held)
+{
+    struct gpu_payload *payload = gpu_payload_new(rail);
+    if (!payload) {
+        out_of_memory(served);
+        return NULL;
+    }
+    if (list(slice, body, served, &payload->listing)) {
+        gpu_payload_discard(rail, payload);
+        return NULL;
+    }
+    payload->owner = served->arrival;
+    payload->bytes = slice->bytes;
+    payload->expires = slice->expires;
+    payload->use_count_count = held->use_count_count;
+    memcpy(payload->use_counts, held->use_counts, held->use_count_count * sizeof *held->use_counts);
+    served->arrival = NULL;
+    served->region_count = 0;
+    return payload;
+}
+
+/* Fails only for a malformed slice. One that is refused has the reason as its outcome. Answers keep
+ * their order, so only GPU payloads may follow one that is under way: for others this is PENDING.
+ */
 static pyxfer_status begin(struct incoming_rail *rail, struct frame_header header,
                            struct bytes body)
 {
+    struct rail *base = &rail->rail;
     bool is_write = header.type == FRAME_WRITE;
     struct served_slice *served = is_write ? &rail->write : &rail->read;
-    struct payload *payload = is_write ? &rail->rail.in.payload : &rail->rail.out.payload;
+    struct payload *payload = is_write ? &base->in.payload : &base->out.payload;
     struct descriptors slice;
-    if (descriptors_read(body, &slice, &rail->rail.pipe->error))
-        return rail->rail.pipe->error.status;
+    if (descriptors_read(body, &slice, &base->pipe->error))
+        return base->pipe->error.status;
     served->outcome.status = PYXFER_OK;
     payload->use_count_count = 0;
-    payload->is_revoked = hold(rail->target, &slice, served, payload) ||
-                          locate(&slice, is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ,
-                                 served, &payload->spans);
-    payload->expires = slice.expires;
-    payload->spans.streaming = header.flags & FRAME_STREAMING;
-    payload->left = served->bytes = slice.bytes;
-    return PYXFER_OK;
+    struct gpu_payload *on_gpu = NULL;
+    if (!hold(rail->target, &slice, served, payload) &&
+        !check_regions(is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ, served) &&
+        served->regions[0]->local.place.kind != PYXFER_HOST_MEMORY)
+        on_gpu = move_to_gpu(base, &slice, body, served, payload);
+    if (on_gpu && is_write) {
+        gpu_payload_receive(base, on_gpu);
+    } else if (on_gpu) {
+        frame_end(&on_gpu->frame, frame_begin(&on_gpu->frame, FRAME_DATA, 0));
+        gpu_payload_send(base, on_gpu);
+    } else if ((is_write ? &base->gpu.in : &base->gpu.out)->payload_count) {
+        release(served);
+        return PYXFER_PENDING;
+    } else {
+        payload->is_revoked = served->outcome.status || locate(&slice, served, &payload->spans);
+        payload->expires = slice.expires;
+        payload->spans.streaming = header.flags & FRAME_STREAMING;
+        payload->left = served->bytes = slice.bytes;
+    }
+    return on_gpu && on_gpu->frame.failed ? error_no_memory(&base->pipe->error) : PYXFER_OK;
 }
 
 static pyxfer_status count_reply(struct incoming_rail *rail)
@@ -122,8 +207,11 @@ pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header,
 {
     struct incoming_rail *rail = incoming_rail_of(base);
     if (header.type == FRAME_WRITE && rail_transport(base))
-        return begin(rail, header, body);
+        return base->gpu.in.payload_count < MAX_RAIL_SLICES ? begin(rail, header, body)
+                                                            : PYXFER_PENDING;
     if (header.type == FRAME_READ && rail_transport(base)) {
+        if (base->gpu.in.payload_count)
+            return PYXFER_PENDING;
         put_raw(&rail->replies, &header, sizeof header);
         put_raw(&rail->replies, body.data, body.length);
         return count_reply(rail);
@@ -133,6 +221,34 @@ pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header,
     else if (header.type != FRAME_HEARTBEAT)
         return wire_violation(&base->pipe->error, "a frame that has no place here");
     return session_receive_frame(&rail->member, header, body, &rail->traffic);
+}
+
+static pyxfer_status answer(struct incoming_rail *rail, const struct error *outcome, uint64_t bytes,
+                            bool was_sent)
+{
+    struct rail *base = &rail->rail;
+    struct traffic more = {.slices = !outcome->status, .errors = !!outcome->status};
+    *(was_sent ? &more.bytes_sent : &more.bytes_received) = more.slices * bytes;
+    nic_count(base->nic, &rail->traffic, &more, 0);
+
+    /* A write's answer must wait behind those of earlier reads. */
+    struct writer *out = was_sent ? &base->out.frames : &rail->replies;
+    size_t start = frame_begin(out, FRAME_ACK, 0);
+    put_outcome(out, outcome);
+    frame_end(out, start);
+    return was_sent ? PYXFER_OK : count_reply(rail);
+}
+
+pyxfer_status serve_gpu_done(struct rail *base, struct gpu_payload *payload, bool was_sent)
+{
+    const struct piece_run *runs = listing_runs(&payload->listing);
+    for (size_t i = 0; i < listing_count(&payload->listing); i++)
+        region_release(CONTAINER_OF(runs[i].memory, struct region, local));
+    if (payload->owner)
+        handle_release(payload->owner);
+    return rail_has_failed(base)
+               ? PYXFER_OK
+               : answer(incoming_rail_of(base), &payload->outcome, payload->bytes, was_sent);
 }
 
 pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
@@ -147,24 +263,16 @@ pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
             revoked(&served->outcome);
     }
     release(served);
-    struct traffic more = {.slices = !served->outcome.status, .errors = !!served->outcome.status};
-    *(was_sent ? &more.bytes_sent : &more.bytes_received) = more.slices * served->bytes;
-    nic_count(base->nic, &rail->traffic, &more, 0);
-
-    /* A write's answer must wait behind those of earlier reads. */
-    struct writer *out = was_sent ? &base->out.frames : &rail->replies;
-    size_t start = frame_begin(out, FRAME_ACK, 0);
-    put_outcome(out, &served->outcome);
-    frame_end(out, start);
-    return was_sent ? PYXFER_OK : count_reply(rail);
+    return answer(rail, &served->outcome, served->bytes, was_sent);
 }
 
 static pyxfer_status serve_read(struct incoming_rail *rail, struct frame_header header,
                                 struct bytes body)
 {
     struct rail *base = &rail->rail;
-    if (begin(rail, header, body))
-        return base->pipe->error.status;
+    pyxfer_status status = begin(rail, header, body);
+    if (status || !base->out.payload.left)
+        return status;
     if (rail->read.outcome.status) {
         base->out.payload.left = 0;
         return serve_payload_done(base, true);
@@ -180,12 +288,19 @@ static pyxfer_status next_reply(struct incoming_rail *rail)
     struct frame_header header;
     memcpy(&header, frame, sizeof header);
     size_t size = sizeof header + header.body_length;
-    pyxfer_status status = PYXFER_OK;
-    if (header.type == FRAME_READ)
+    unsigned on_gpu = rail->rail.gpu.out.payload_count;
+    pyxfer_status status = PYXFER_PENDING;
+    if (header.type == FRAME_READ && on_gpu < MAX_OUTGOING_GPU_PAYLOADS) {
         status =
             serve_read(rail, header, (struct bytes){frame + sizeof header, header.body_length});
-    else
+    } else if (header.type != FRAME_READ && !on_gpu) {
         put_raw(&rail->rail.out.frames, frame, size);
+        status = PYXFER_OK;
+    }
+    if (status == PYXFER_PENDING) {
+        rail->rail.out.has_more = false; /* the GPU payloads keep the rail going */
+        return status;
+    }
     rail->rail.out.has_more = --rail->reply_count;
     rail->replies_done += size;
     if (rail->replies_done > replies->length / 2) {
@@ -206,7 +321,8 @@ int serve_next_output(struct rail *base)
             task_clear(&base->task, TASK_WOKEN);
         domain_unlock(base->task.domain);
     }
-    return rail->reply_count && next_reply(rail) ? -1 : 0;
+    pyxfer_status status = rail->reply_count ? next_reply(rail) : PYXFER_PENDING;
+    return status == PYXFER_PENDING ? 0 : status ? -1 : 1;
 }
 
 void serve_free(struct incoming_rail *rail)

@@ -1,4 +1,4 @@
-c_sources += files('table.c')
+c_sources += files('staging.c', 'table.c')
 subdir('stream')
 subdir('verbs')
 subdir('cuda_ipc')

@@ -1,22 +1,33 @@
-/* Moves spans on a GPU through a pipe that takes only host memory, by way of pinned buffers. */
+/* GPU memory on its way through a pipe. One that takes only host memory is staged: a kernel packs
+ * the pieces into a pinned buffer, or unpacks them from one. */
 #pragma once
 
-#include "transport/transport.h"
+#include "memory/cuda/copy.h"
 
 /* The most in a slice of GPU memory: more than for host memory, as each launch may have to wait. */
-#define STAGED_SLICE_BYTES (4 * MIB)
+#define STAGED_SLICE_BYTES COPY_BUFFER_BYTES
 
-/* What was packed for one pipe and not yet sent. It owns nothing: zero it to start, and when a
- * slice is given up part of the way. */
-struct staging {
-    uint64_t ticket; /* of the copier whose buffer held it */
-    struct iovec unsent;
-    size_t taken; /* by the pipe, of what was last packed */
+struct pipe;
+
+/* The copy that a payload is being received into. Its owner starts it. */
+struct gpu_intake {
+    struct devices *devices;
+    struct copy_user user;
+    struct piece_cursor pieces; /* that are not in a copy yet */
+    struct copy *copy;          /* NULL until one is needed */
+    struct iovec staged;        /* what has come into its buffer */
+    size_t room;                /* for that */
+    bool awaits_gpu;            /* rather than the pipe */
+    struct error failure;       /* of this payload alone */
 };
 
-/* These act like the pipe's own send() and receive(), and get the same spans until the slice ends.
- * They consume the bytes that crossed the pipe, and return how many. On each return the GPU is done
- * with the spans, and all that was received is visible. */
-ssize_t staging_send(struct devices *devices, struct staging *staging, struct pipe *pipe,
-                     struct spans *spans);
-ssize_t staging_receive(struct devices *devices, struct pipe *pipe, struct spans *spans);
+/* Returns whether it has one. */
+bool gpu_intake_take_copy(struct gpu_intake *intake);
+bool gpu_intake_is_full(const struct gpu_intake *intake);
+
+/* Receives into the copy's buffer, and returns the bytes or -1. */
+ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake);
+/* Lists the copies of what staging_receive() has brought, if anything. */
+void staging_unpack(struct gpu_intake *intake);
+/* Lists the copies of as many pieces as fit the buffer, and returns where they will lie. */
+struct iovec staging_pack(struct copy *copy, struct piece_cursor *pieces);

@@ -78,6 +78,9 @@ static inline uint64_t pipe_path(const char *local_name, const char *remote_name
     return text_hash(remote_name, text_hash(local_name, 0)) | 1;
 }
 
+struct gpu_intake;
+struct piece_cursor;
+
 struct pipe {
     const struct pipe_ops *ops;
     int fd;        /* for epoll; the same for the pipe's whole life */
@@ -92,8 +95,8 @@ struct pipe {
 
 /* An operation that returns -1, or POST_FAILED, has set pipe->error, and only close() follows. */
 struct pipe_ops {
-    /* Both consume what they can of the spans, up to about a megabyte, and return how many bytes.
-     * They are done with those bytes on return, unless the transport `lends`. */
+    /* Both consume what they can of host spans, up to about a megabyte, and return how many bytes.
+     * They are done with those bytes on return. */
     ssize_t (*send)(struct pipe *pipe, struct spans *spans);
     ssize_t (*receive)(struct pipe *pipe, struct spans *spans);
     /* send() may hold bytes back until this. Returns 1 when none is left, else 0. */
@@ -117,6 +120,16 @@ struct pipe_ops {
      * INTRODUCED_PARTLY. Until then send() and receive() return 0. */
     int (*introduce)(struct pipe *pipe, struct writer *blob);
     int (*meet)(struct pipe *pipe, struct bytes blob);
+
+    /* All three for a transport that `carries_device`. admit() says that the peer has passed the
+     * handshake. send_gpu() takes a frame and its payload at once, and returns 1. Until it can, it
+     * returns 0, having set `refusal` if it never will. It may be reading the pieces meanwhile, and
+     * until a call with none has returned 1. receive_gpu() lists copies, and returns their bytes.
+     */
+    int (*admit)(struct pipe *pipe);
+    int (*send_gpu)(struct pipe *pipe, struct bytes frame, const struct piece_cursor *pieces,
+                    struct error *refusal);
+    ssize_t (*receive_gpu)(struct pipe *pipe, struct gpu_intake *intake);
 
     /* Optional, one-sided. post() may consume the pieces, unless it declines. reap() returns how
      * many more posted slices, oldest first, are now complete at their destination. */
@@ -164,7 +177,7 @@ struct transport_ops {
     const char *name;                 /* in settings and on the wire */
     size_t slice_bytes, slice_pieces; /* the most in one slice; at most 1 GiB and 1 Mi */
     bool one_sided;                   /* its pipes have post() */
-    bool carries_device;  /* its pipes take spans on a GPU; for others the core stages them */
+    bool carries_device;              /* its pipes take GPU memory; for others the core stages it */
     bool lends;           /* the receiver copies from the sender's memory, after send() returns */
     bool shares_listener; /* its pipes may arrive at the engine's own address */
 

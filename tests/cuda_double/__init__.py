@@ -30,19 +30,24 @@ def library():
     return built
 
 
-def environment(pci=("0000:3b:00.0", "0000:5e:00.0"), allocator="default", without=()):
+def environment(pci=("0000:3b:00.0", "0000:5e:00.0"), allocator="default", without=(), habits=()):
     """Variables that give a new process the double, with a GPU at each PCI address.
 
     `allocator` is the torch allocator whose memory cuMemAlloc imitates: default, expandable or
     async. `without` names what the host lacks: dmabuf, jit (for PTX), p2p (between GPUs), ordering
     (of a NIC's writes, which then need a flush), descriptors (for expandable memory), primary
     (allocations are then in some other context), isolation (a process can open its own handles),
-    routing (a GPU reads zeros from another, with no error).
+    routing (a GPU reads zeros from another, with no error), compiler (the kernel drops a byte).
+
+    `habits` names what a real driver does that makes tests slower or their failures less plain:
+    slow (each mapping takes 2 ms, and each launch waits 2.4 ms for its turn), exclusive (a call
+    that waits holds the driver's lock), sticky (an illegal address ends only the context).
     """
     paths = [str(library().parent), os.environ.get("LD_LIBRARY_PATH")]
     return {
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths)),
         "CUDA_DOUBLE_PCI": " ".join(pci),
         "CUDA_DOUBLE_ALLOCATOR": allocator,
+        "CUDA_DOUBLE_HABITS": " ".join(habits),
         "CUDA_DOUBLE_WITHOUT": " ".join(without),
     }

@@ -1,6 +1,8 @@
 /* Devices, contexts, and the counters and faults that tests use. */
 #include "double.h"
 
+#include "base/clock.h"
+
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +12,8 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static struct CUctx_st gpus[16];
 static int gpu_count, visible_count;
-static bool started, forked;
+static bool started, forked, is_held;
+static pthread_cond_t released = PTHREAD_COND_INITIALIZER;
 static _Thread_local CUcontext stack[16];
 static _Thread_local size_t depth;
 static _Thread_local CUstreamCaptureMode capture_mode;
@@ -38,8 +41,9 @@ void tally(const char *name, long change)
 }
 
 /* How often a call was made, how many "blocks" were launched, how many bytes were "copied" or, by a
- * kernel, "copied narrowly", or how many "contexts", "mappings", "streams", "events", "handles" or
- * "pinned" bytes exist. */
+ * kernel, "copied narrowly" or "copied by index", how many "contexts", "mappings" of other
+ * processes' memory, "reservations", "streams", "events", "handles" or "pinned" bytes exist, or the
+ * "most busy streams" that there have been. */
 long double_count(const char *name)
 {
     pthread_mutex_lock(&lock);
@@ -54,6 +58,57 @@ void double_fail(const char *name, CUresult result)
     pthread_mutex_lock(&lock);
     counter(name)->fault = result;
     pthread_mutex_unlock(&lock);
+}
+
+/* From now on each "mapping" of another process's memory or each "flush" takes this long, or each
+ * "launch" or copy waits this long for its turn on the GPU. */
+void double_delay(const char *what, long microseconds)
+{
+    pthread_mutex_lock(&lock);
+    counter(what)->value = microseconds;
+    pthread_mutex_unlock(&lock);
+}
+
+int64_t delay_of(const char *what)
+{
+    return counter(what)->value * MICROSECOND;
+}
+
+/* As if one of the application's kernels had faulted in the current context. */
+void double_fault(void)
+{
+    pthread_mutex_lock(&lock);
+    current()->fault = ILLEGAL_ADDRESS;
+    pthread_mutex_unlock(&lock);
+}
+
+void begin_wait(void)
+{
+    is_held = has_habit("exclusive");
+}
+
+void end_wait(void)
+{
+    is_held = false;
+    pthread_cond_broadcast(&released);
+}
+
+void take_time(const char *what)
+{
+    struct timespec pause = clock_timespec(delay_of(what));
+    if (!pause.tv_sec && !pause.tv_nsec)
+        return;
+    begin_wait();
+    pthread_mutex_unlock(&lock);
+    nanosleep(&pause, NULL);
+    pthread_mutex_lock(&lock);
+    end_wait();
+}
+
+bool has_habit(const char *habit)
+{
+    const char *list = getenv("CUDA_DOUBLE_HABITS");
+    return list && strstr(list, habit);
 }
 
 void misuse(const char *function, const char *condition)
@@ -87,8 +142,10 @@ CUresult begin_call(const char *name, enum need need)
     tally(name, 1);
     if (!started)
         return NOT_INITIALIZED;
-    if (need >= CONTEXT && !current())
-        return INVALID_CONTEXT;
+    while (need >= LOCK && is_held)
+        pthread_cond_wait(&released, &lock);
+    if (need >= CONTEXT && (!current() || current()->fault))
+        return current() ? current()->fault : INVALID_CONTEXT;
     if (need == NO_CAPTURE && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && spoil_captures())
         return CAPTURE_UNSUPPORTED;
     return counter(name)->fault;
@@ -102,7 +159,7 @@ void end_call(const CUresult *refusal)
 static void after_fork_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
-    started = false;
+    started = is_held = false;
     forked = true;
 }
 
@@ -124,6 +181,10 @@ CUresult cuInit(unsigned flags)
          visible += used + !!visible[used])
         if (index >= 0 && index < gpu_count)
             gpus[index].ordinal = visible_count++;
+    if (has_habit("slow")) {
+        double_delay("mapping", 2000);
+        double_delay("launch", 2400); /* a time slice */
+    }
     pthread_atfork(NULL, NULL, after_fork_in_child);
     started = visible_count > 0;
     return started ? CUDA_SUCCESS : NO_DEVICE;
@@ -143,6 +204,7 @@ CUresult cuGetErrorName(CUresult result, const char **name)
         [INVALID_CONTEXT] = "CUDA_ERROR_INVALID_CONTEXT",
         [PEER_ACCESS_UNSUPPORTED] = "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED",
         [JIT_COMPILER_NOT_FOUND] = "CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
+        [ILLEGAL_ADDRESS] = "CUDA_ERROR_ILLEGAL_ADDRESS",
         [CUDA_ERROR_NOT_SUPPORTED] = "CUDA_ERROR_NOT_SUPPORTED",
     };
     *name = result < LENGTH(names) ? names[result] : NULL;
@@ -302,6 +364,7 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target,
                                     CUflushGPUDirectRDMAWritesScope scope)
 {
     BEGIN(NO_CAPTURE);
+    take_time("flush");
     REQUIRE(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX &&
             scope >= CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
     return CUDA_SUCCESS;

@@ -22,6 +22,7 @@ enum {
     JIT_COMPILER_NOT_FOUND = 221,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
 };
@@ -34,10 +35,12 @@ struct CUctx_st {
     bool retained;
     unsigned flags;
     CUstream legacy;
+    CUresult fault; /* sticky: every later call gives it, and no more work runs */
 };
 
 enum need {
     DRIVER,    /* cuInit() */
+    LOCK,      /* and the driver's lock, which a slow call may hold */
     CONTEXT,   /* and a current context */
     NO_CAPTURE /* and no graph capture that this thread's mode would break */
 };
@@ -59,15 +62,25 @@ _Noreturn void misuse(const char *function, const char *condition);
 CUcontext current(void);
 CUcontext context_of(CUdevice device); /* NULL if there is none */
 bool lacks(const char *feature);
+/* Whether CUDA_DOUBLE_HABITS names it. */
+bool has_habit(const char *habit);
 void tally(const char *name, long change);
 
 /* Spoils any capture that forbids unsafe calls, and says whether there was one. */
 bool spoil_captures(void);
 
-/* As a real driver may, before it loads a module, frees or unmaps. It lets go of the lock. */
+/* The nanoseconds that double_delay() has set for it. take_time() waits as long, without `lock`. */
+int64_t delay_of(const char *what);
+void take_time(const char *what);
+/* Brackets a wait, during which a driver with the habit "exclusive" lets no other call in. */
+void begin_wait(void);
+void end_wait(void);
+
+/* As a real driver may, before it loads a module, frees or unmaps. It lets go of `lock`. */
 void wait_for_context(void);
 
-/* Where the CPU finds bytes that this context's GPU may touch. Aborts if it may not. */
+/* Where the CPU finds bytes that this context's GPU may touch. If it may not, this aborts, or with
+ * the habit "sticky" gives the context a fault and returns NULL. */
 char *reach(CUcontext context, CUdeviceptr address, size_t bytes);
 bool has_sync_memops(CUdeviceptr address);
 bool within_one_allocation(CUdeviceptr address, size_t bytes);

@@ -16,7 +16,10 @@
 #define ARENA (64 * KIB * MIB)
 #define CHUNK (2 * MIB)
 
-enum kind { PLAIN, EXPANDABLE, ASYNC, PINNED, OPENED, RESERVED, MAPPED };
+#define WHOLE_FILE 256 /* in an exported descriptor's position, above the GPU's index */
+
+/* CREATED is this process's own memory under cuMemMap(), and MAPPED another's. */
+enum kind { PLAIN, EXPANDABLE, ASYNC, PINNED, CREATED, RESERVED, OPENED, MAPPED };
 
 /* What an IPC handle and an allocation handle stand for. */
 struct backing {
@@ -34,7 +37,31 @@ static struct block {
     unsigned access; /* a bit for the index of each GPU that may touch it */
     int ordinal, references;
     bool sync_memops;
+    ino_t inode;
 } * blocks;
+
+/* While anybody holds one, its chunk has no other. Afterwards its value is soon used again. */
+static struct handle {
+    struct handle *next;
+    struct backing backing;
+    struct file *file;
+    int references;
+    bool is_imported;
+} * handles[1024];
+
+/* The handles of one memfd share a descriptor. */
+static struct file {
+    struct file *next;
+    ino_t inode;
+    int fd, references;
+} * files;
+
+static ino_t inode_of(int fd)
+{
+    struct stat status = {0};
+    fstat(fd, &status);
+    return status.st_ino;
+}
 
 static struct block *find(CUdeviceptr address)
 {
@@ -91,12 +118,14 @@ static struct block *add(enum kind kind, CUdeviceptr address, struct backing bac
     struct block *block = malloc(sizeof *block);
     REQUIRE(block && address);
     *block = (struct block){blocks, kind, address, backing, 0, current()->ordinal, 1};
-    if (kind != MAPPED)
+    block->inode = is_mapped(kind) ? inode_of(backing.fd) : 0;
+    if (kind != MAPPED && kind != CREATED)
         block->access = 1U << current()->index;
     if (is_mapped(kind))
         REQUIRE(mmap((void *)(address + ARENA), backing.size, PROT_READ | PROT_WRITE,
                      MAP_SHARED | MAP_FIXED, backing.fd, backing.offset) != MAP_FAILED);
     tally("mappings", kind >= OPENED);
+    tally("reservations", kind == RESERVED);
     return blocks = block;
 }
 
@@ -111,6 +140,7 @@ static CUresult drop(struct block *block)
         REQUIRE(mmap((void *)(block->address + ARENA), block->backing.size, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED);
     tally("mappings", -(block->kind >= OPENED));
+    tally("reservations", -(block->kind == RESERVED));
     free(block);
     return CUDA_SUCCESS;
 }
@@ -122,6 +152,10 @@ char *reach(CUcontext context, CUdeviceptr address, size_t bytes)
          at = block->address + block->backing.size) {
         block = find(at);
         bool a_legal_address = block && block->access & 1U << context->index;
+        if (!a_legal_address && has_habit("sticky")) {
+            context->fault = ILLEGAL_ADDRESS;
+            return NULL;
+        }
         REQUIRE(a_legal_address);
     }
     static _Alignas(16) char zeros[MIB];
@@ -134,7 +168,12 @@ char *reach(CUcontext context, CUdeviceptr address, size_t bytes)
 bool within_one_allocation(CUdeviceptr address, size_t bytes)
 {
     struct block *first = find(address), *last = find(address + bytes - 1);
-    return first && last && (first == last || (first->kind == MAPPED && last->kind == MAPPED));
+    if (first == last || !first || !last)
+        return first && last;
+    for (CUdeviceptr at = address; at - address < bytes; at = first->address + first->backing.size)
+        if (!(first = find(at)) || (first->kind != MAPPED && first->kind != CREATED))
+            return false;
+    return true;
 }
 
 /* For a stand-in NIC: where the CPU finds these device bytes, or NULL if they are none. */
@@ -200,7 +239,7 @@ CUresult cuMemFreeHost(void *address)
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
                                 CUdeviceptr address)
 {
-    BEGIN(DRIVER);
+    BEGIN(LOCK);
     const struct block *block = find(address);
     for (unsigned at = 0; at < count; at++) {
         switch (attributes[at]) {
@@ -238,7 +277,7 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
     struct block *block = find(address);
     if (!block || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
         return CUDA_ERROR_INVALID_VALUE;
-    if (block->kind == EXPANDABLE)
+    if (block->kind == EXPANDABLE || block->kind == CREATED)
         return CUDA_ERROR_NOT_SUPPORTED;
     block->sync_memops = *(const unsigned *)value;
     return CUDA_SUCCESS;
@@ -279,8 +318,8 @@ CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr address, size_t siz
     size_t page = (size_t)getpagesize();
     if (lacks("dmabuf"))
         return CUDA_ERROR_NOT_SUPPORTED;
-    if (!block || block->kind > ASYNC || address % page || size % page ||
-        address + size > block->address + roundup(block->backing.size, page) ||
+    if (!block || (block->kind > ASYNC && block->kind != CREATED) || address % page ||
+        size % page || address + size > block->address + roundup(block->backing.size, page) ||
         (block->kind == ASYNC && block->backing.size < 100 * MIB) ||
         type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)
         return CUDA_ERROR_INVALID_VALUE;
@@ -311,6 +350,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsi
 {
     BEGIN(NO_CAPTURE);
     REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    take_time("mapping");
     struct backing backing;
     memcpy(&backing, &handle, sizeof backing);
     if (backing.owner == getpid() && !lacks("isolation"))
@@ -343,14 +383,71 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address)
     return --block->references ? CUDA_SUCCESS : drop(block);
 }
 
-static CUresult make_handle(CUmemGenericAllocationHandle *handle, struct backing backing)
+static struct handle **bucket_of(ino_t inode, off_t offset)
 {
-    struct backing *copy = malloc(sizeof *copy);
-    REQUIRE(copy);
-    *copy = backing;
-    copy->fd = fcntl(backing.fd, F_DUPFD_CLOEXEC, 0);
-    *handle = (uintptr_t)copy;
+    return &handles[(inode * 97 + (size_t)offset / CHUNK) % LENGTH(handles)];
+}
+
+static CUresult hold_handle(CUmemGenericAllocationHandle *value, struct backing backing,
+                            ino_t inode, bool is_imported)
+{
+    struct handle **bucket = bucket_of(inode, backing.offset), *handle = *bucket;
+    while (handle && (is_imported || handle->is_imported || handle->file->inode != inode ||
+                      handle->backing.offset != backing.offset))
+        handle = handle->next;
+    if (!handle) {
+        struct file *file = files;
+        while (file && file->inode != inode)
+            file = file->next;
+        if (!file) {
+            REQUIRE((file = malloc(sizeof *file)));
+            *file = (struct file){files, inode, fcntl(backing.fd, F_DUPFD_CLOEXEC, 0), 0};
+            files = file;
+        }
+        file->references++;
+        backing.fd = file->fd;
+        REQUIRE((handle = malloc(sizeof *handle)));
+        *handle = (struct handle){*bucket, backing, file, 0, is_imported};
+        *bucket = handle;
+    }
+    handle->references++;
+    *value = (uintptr_t)handle;
     tally("handles", 1);
+    return CUDA_SUCCESS;
+}
+
+static void release_handle(struct handle *handle)
+{
+    tally("handles", -1);
+    if (--handle->references)
+        return;
+    struct file *file = handle->file, **file_link = &files;
+    struct handle **link = bucket_of(file->inode, handle->backing.offset);
+    while (*link != handle)
+        link = &(*link)->next;
+    *link = handle->next;
+    free(handle);
+    if (--file->references)
+        return;
+    while (*file_link != file)
+        file_link = &(*file_link)->next;
+    *file_link = file->next;
+    close(file->fd);
+    free(file);
+}
+
+/* The properties are taken to be those of memory on the current GPU that can be exported. */
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const void *properties,
+                     unsigned long long flags)
+{
+    BEGIN(NO_CAPTURE);
+    if (!size || size % CHUNK || flags)
+        return CUDA_ERROR_INVALID_VALUE;
+    struct backing backing = {getpid(), memfd_create("cuda-double", MFD_CLOEXEC), current()->index,
+                              0, size};
+    REQUIRE(!ftruncate(backing.fd, (off_t)size));
+    hold_handle(handle, backing, inode_of(backing.fd), false);
+    close(backing.fd);
     return CUDA_SUCCESS;
 }
 
@@ -358,20 +455,20 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
 {
     BEGIN(NO_CAPTURE);
     const struct block *block = find((uintptr_t)address);
-    if (!block || block->kind != EXPANDABLE)
+    if (!block || (block->kind != EXPANDABLE && block->kind != CREATED))
         return CUDA_ERROR_INVALID_VALUE;
     struct backing chunk = block->backing;
-    chunk.offset = (off_t)(((uintptr_t)address - block->address) / CHUNK * CHUNK);
-    chunk.size = CHUNK;
-    return make_handle(handle, chunk);
+    if (block->kind == EXPANDABLE) {
+        chunk.offset += (off_t)(((uintptr_t)address - block->address) / CHUNK * CHUNK);
+        chunk.size = CHUNK;
+    }
+    return hold_handle(handle, chunk, block->inode, false);
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
     BEGIN(NO_CAPTURE);
-    close(((struct backing *)handle)->fd);
-    free((void *)handle);
-    tally("handles", -1);
+    release_handle((struct handle *)handle);
     return CUDA_SUCCESS;
 }
 
@@ -383,8 +480,8 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
     if (lacks("descriptors"))
         return CUDA_ERROR_INVALID_VALUE;
-    struct backing backing = *(struct backing *)handle;
-    backing.offset += backing.gpu_index;
+    struct backing backing = ((struct handle *)handle)->backing;
+    backing.offset += backing.gpu_index + (backing.size > CHUNK ? WHOLE_FILE : 0);
     return (*(int *)fd = reopen(backing)) < 0 ? OUT_OF_MEMORY : CUDA_SUCCESS;
 }
 
@@ -393,12 +490,15 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 {
     BEGIN(NO_CAPTURE);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    take_time("mapping");
     int fd = (int)(uintptr_t)shared;
-    off_t position = lseek(fd, 0, SEEK_CUR), gpu_index = position % (off_t)CHUNK;
-    if (position < 0)
+    struct stat status;
+    off_t position = lseek(fd, 0, SEEK_CUR), marks = position % (off_t)CHUNK;
+    if (position < 0 || fstat(fd, &status))
         return CUDA_ERROR_INVALID_VALUE;
-    return make_handle(handle,
-                       (struct backing){getpid(), fd, (int)gpu_index, position - gpu_index, CHUNK});
+    struct backing backing = {getpid(), fd, (int)marks % WHOLE_FILE, position - marks,
+                              marks & WHOLE_FILE ? (size_t)status.st_size : CHUNK};
+    return hold_handle(handle, backing, status.st_ino, true);
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
@@ -431,9 +531,35 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     while (reservation && (reservation->kind != RESERVED ||
                            address - reservation->address >= reservation->backing.size))
         reservation = reservation->next;
-    if (!reservation || address % CHUNK || size != CHUNK || offset || flags || find(address))
+    const struct handle *mapped = (struct handle *)handle;
+    if (!reservation || address % CHUNK || size != mapped->backing.size || offset || flags ||
+        size > reservation->address + reservation->backing.size - address || find(address))
         return CUDA_ERROR_INVALID_VALUE;
-    add(MAPPED, address, *(struct backing *)handle);
+    struct block *block = add(mapped->is_imported ? MAPPED : CREATED, address, mapped->backing);
+    if (block->kind == CREATED)
+        block->backing.fd = fcntl(block->backing.fd, F_DUPFD_CLOEXEC, 0);
+    return CUDA_SUCCESS;
+}
+
+/* A whole mapping of the virtual-memory API that starts there, and lies within `size` bytes. */
+static struct block *find_chunk(CUdeviceptr address, size_t size)
+{
+    struct block *block = find(address);
+    return block && block->address == address && block->backing.size <= size &&
+                   (block->kind == MAPPED || block->kind == CREATED)
+               ? block
+               : NULL;
+}
+
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
+                        CUdeviceptr address)
+{
+    BEGIN(CONTEXT);
+    const struct block *block = find(address);
+    CUcontext context = context_of(location->id);
+    if (!block || !context || (block->kind != EXPANDABLE && !find_chunk(block->address, SIZE_MAX)))
+        return CUDA_ERROR_INVALID_VALUE;
+    *flags = block->access & 1U << context->index ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : 0;
     return CUDA_SUCCESS;
 }
 
@@ -444,13 +570,14 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     CUcontext context = context_of(access->location.id);
     REQUIRE(count == 1 && context && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
             access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-    for (size_t at = 0; at < size; at += CHUNK) {
-        struct block *block = find_exactly(address + at, MAPPED);
+    for (size_t at = 0; at < size;) {
+        struct block *block = find_chunk(address + at, size - at);
         if (!block)
             return CUDA_ERROR_INVALID_VALUE;
         if (!can_access(context, block->backing))
             return INVALID_DEVICE;
         block->access |= 1U << context->index;
+        at += block->backing.size;
     }
     return CUDA_SUCCESS;
 }
@@ -460,7 +587,13 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
     BEGIN(NO_CAPTURE);
     wait_for_context();
     REQUIRE(size && size % CHUNK == 0);
-    for (size_t at = 0; at < size; at += CHUNK)
-        drop(find_exactly(address + at, MAPPED));
+    for (size_t at = 0; at < size;) {
+        struct block *block = find_chunk(address + at, size - at);
+        REQUIRE(block);
+        at += block->backing.size;
+        if (block->kind == CREATED)
+            close(block->backing.fd);
+        drop(block);
+    }
     return CUDA_SUCCESS;
 }

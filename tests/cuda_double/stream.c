@@ -13,6 +13,7 @@
 #define __global__ static
 #define __device__
 #define __launch_bounds__(threads)
+#define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 typedef struct {
     _Alignas(16) uint32_t x;
     uint32_t y, z, w;
@@ -31,13 +32,14 @@ struct point {
 
 struct work {
     struct work *next;
-    enum { COPY, FILL, KERNEL, CALL, WAIT } kind;
+    enum { COPY, FILL, KERNEL, RELEASED_KERNEL, CALL, WAIT } kind;
     CUdeviceptr to, from;
     size_t count;
     unsigned blocks;
     unsigned char byte;
     void (*call)(void *);
     struct point point;
+    int64_t turn; /* it runs no sooner */
 };
 
 /* Never freed, so that a use after destruction can be told. */
@@ -55,6 +57,8 @@ struct CUevent_st {
 };
 
 static CUstream streams;
+static bool has_released_kernel;
+static long busy_streams, most_busy_streams;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 
 static CUstream make_stream(void)
@@ -94,43 +98,99 @@ static CUresult wait_for(struct point point)
     }
     while (!is_reached(point))
         pthread_cond_wait(&progress, &lock);
-    return CUDA_SUCCESS;
+    return point.stream ? point.stream->context->fault : CUDA_SUCCESS;
 }
 
+/* Makes one side of a move fit for the CPU. A list of addresses is copied to `room`. */
+static bool translate(CUcontext context, const struct move *move, uint64_t *side, bool is_listed,
+                      uint64_t **room)
+{
+    size_t each = is_listed ? sizeof(uint64_t) : move->bytes;
+    const uint64_t *list = (void *)reach(context, *side, move->count * each);
+    *side = is_listed ? (uintptr_t)*room : (uintptr_t)list;
+    for (size_t i = 0; list && is_listed && i < move->count; i++)
+        if (!(*(*room)++ = (uintptr_t)reach(context, list[i], move->bytes)))
+            return false;
+    return list;
+}
+
+/* The table's addresses count only if the launch has not been cancelled, so this makes the
+ * kernel's first steps for it, with the lock held. */
 static void run_kernel(CUcontext context, const struct work *work)
 {
-    struct move *moves = malloc(work->count * sizeof *moves);
+    struct launch_flags *flags = (void *)reach(context, work->to, sizeof *flags);
+    const struct move *table = (void *)reach(context, work->from, work->count * sizeof *table);
+    REQUIRE(flags && table);
+    __atomic_store_n(&flags->has_started, 1, __ATOMIC_SEQ_CST);
+    struct launch_flags seen = {0, __atomic_load_n(&flags->is_cancelled, __ATOMIC_SEQ_CST)};
+    size_t pieces = 0;
+    for (size_t i = 0; i < work->count; i++)
+        pieces += table[i].count;
+    struct move *moves = malloc(work->count * sizeof *moves + 2 * pieces * sizeof(uint64_t));
     REQUIRE(moves);
-    memcpy(moves, reach(context, work->from, work->count * sizeof *moves),
-           work->count * sizeof *moves);
-    for (struct move *move = moves; move < moves + work->count; move++) {
-        tally("copied", (long)move->bytes);
-        tally("copied narrowly", (move->to ^ move->from) % sizeof(uint4) ? (long)move->bytes : 0);
-        move->to = (uintptr_t)reach(context, move->to, move->bytes);
-        move->from = (uintptr_t)reach(context, move->from, move->bytes);
+    memcpy(moves, table, work->count * sizeof *moves);
+    uint64_t *room = (uint64_t *)(moves + work->count);
+    long all = 0, narrow = 0, indexed = 0;
+    for (struct move *move = moves; move < moves + work->count && !seen.is_cancelled; move++) {
+        long bytes = (long)move->bytes * move->count;
+        all += bytes;
+        indexed += move->listed ? bytes : 0;
+        narrow += (move->listed ? move->word : move->to ^ move->from) % sizeof(uint4) ? bytes : 0;
+        REQUIRE(move->listed || move->count == 1);
+        seen.is_cancelled =
+            !translate(context, move, &move->to, move->listed & TO_IS_LISTED, &room) ||
+            !translate(context, move, &move->from, move->listed & FROM_IS_LISTED, &room);
     }
+    tally("copied", all);
+    tally("copied narrowly", narrow);
+    tally("copied by index", indexed);
+    /* A compiler that gets the kernel wrong, by one byte. */
+    moves->bytes -= lacks("compiler") && !moves->listed;
     pthread_mutex_unlock(&lock);
     gridDim.x = work->blocks;
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < BLOCK_THREADS; threadIdx.x++)
-            pyxfer_copy(moves, (uint32_t)work->count);
+            pyxfer_copy(moves, (uint32_t)work->count, &seen);
+    REQUIRE(seen.has_started);
     free(moves);
     pthread_mutex_lock(&lock);
 }
 
+/* The release's kernel, for its engines beside new ones, has a plainer table. */
+static void run_released_kernel(CUcontext context, const struct work *work)
+{
+    const struct {
+        uint64_t to, from, bytes;
+    } *moves = (void *)reach(context, work->from, work->count * sizeof *moves);
+    for (size_t i = 0; i < work->count && !context->fault; i++) {
+        char *to = reach(context, moves[i].to, moves[i].bytes);
+        const char *from = reach(context, moves[i].from, moves[i].bytes);
+        if (to && from)
+            memcpy(to, from, moves[i].bytes);
+    }
+}
+
 static void perform(CUcontext context, const struct work *work)
 {
+    if (context->fault)
+        return;
+    char *to = work->kind <= FILL ? reach(context, work->to, work->count) : NULL;
+    char *from = work->kind == COPY ? reach(context, work->from, work->count) : NULL;
     tally("copied", work->kind == COPY ? (long)work->count : 0);
     switch (work->kind) {
     case COPY:
-        memmove(reach(context, work->to, work->count), reach(context, work->from, work->count),
-                work->count);
+        if (to && from)
+            memmove(to, from, work->count);
         break;
     case FILL:
-        memset(reach(context, work->to, work->count), work->byte, work->count);
+        if (to)
+            memset(to, work->byte, work->count);
         break;
     case KERNEL:
         run_kernel(context, work);
+        break;
+    case RELEASED_KERNEL:
+        run_released_kernel(context, work);
         break;
     case CALL:
         pthread_mutex_unlock(&lock);
@@ -151,8 +211,11 @@ static void *drain(void *argument)
         while (stream->wanted <= stream->done &&
                !pthread_cond_clockwait(&progress, &lock, CLOCK_MONOTONIC, &until)) {
         }
+        for (until = clock_timespec(work->turn); clock_now() < work->turn;)
+            pthread_cond_clockwait(&progress, &lock, CLOCK_MONOTONIC, &until);
         perform(stream->context, work);
         stream->first = work->next;
+        busy_streams -= !stream->first;
         stream->done++;
         pthread_cond_broadcast(&progress);
     }
@@ -168,6 +231,10 @@ static CUresult enqueue(CUstream stream, struct work work)
     struct work *copy = malloc(sizeof *copy);
     REQUIRE(copy);
     *copy = work;
+    copy->turn = work.kind == COPY || work.kind == KERNEL ? clock_now() + delay_of("launch") : 0;
+    busy_streams += !stream->first;
+    tally("most busy streams", busy_streams > most_busy_streams);
+    most_busy_streams = MAX(most_busy_streams, busy_streams);
     pthread_t thread;
     if (!stream->first)
         REQUIRE(!pthread_create(&thread, NULL, drain, stream) && !pthread_detach(thread));
@@ -233,18 +300,25 @@ CUresult cuStreamSynchronize(CUstream stream)
     return stream->capturing ? spoil(stream) : wait_for(end_of(stream));
 }
 
-void wait_for_context(void)
+static void wait_for_streams(void)
 {
     for (CUstream stream = streams; stream; stream = stream->next)
         if (stream->context == current())
             wait_for(end_of(stream));
 }
 
+void wait_for_context(void)
+{
+    begin_wait();
+    wait_for_streams();
+    end_wait();
+}
+
 CUresult cuCtxSynchronize(void)
 {
     BEGIN(NO_CAPTURE);
-    wait_for_context();
-    return CUDA_SUCCESS;
+    wait_for_streams();
+    return current()->fault;
 }
 
 /* Every capture is in global mode, the strictest. */
@@ -308,6 +382,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 CUresult cuEventQuery(CUevent event)
 {
     BEGIN(NO_CAPTURE);
+    if (!is_reached(event->point) && event->point.stream->wanted < event->point.work) {
+        event->point.stream->wanted = event->point.work;
+        pthread_cond_broadcast(&progress);
+        return CUDA_ERROR_NOT_READY;
+    }
     return is_reached(event->point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -349,16 +428,16 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes)
 {
     BEGIN(NO_CAPTURE);
     wait_for(end_of(resolve(NULL)));
-    memcpy(reach(current(), to, bytes), from, bytes);
-    return CUDA_SUCCESS;
+    char *reached = reach(current(), to, bytes);
+    return reached && memcpy(reached, from, bytes) ? CUDA_SUCCESS : current()->fault;
 }
 
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes)
 {
     BEGIN(NO_CAPTURE);
     wait_for(end_of(resolve(NULL)));
-    memcpy(to, reach(current(), from, bytes), bytes);
-    return CUDA_SUCCESS;
+    char *reached = reach(current(), from, bytes);
+    return reached && memcpy(to, reached, bytes) ? CUDA_SUCCESS : current()->fault;
 }
 
 /* A module and its function are just the context that they were loaded in. */
@@ -367,6 +446,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     BEGIN(NO_CAPTURE);
     wait_for_context();
     REQUIRE(strstr(image, ".version 7.0\n") && strstr(image, ".entry pyxfer_copy("));
+    has_released_kernel = !strstr(image, "pyxfer_copy_param_2");
     *module = (CUmodule)current();
     return lacks("jit") ? JIT_COMPILER_NOT_FOUND : CUDA_SUCCESS;
 }
@@ -386,7 +466,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     REQUIRE(function == (CUfunction)current() && blocks > 0 && threads == BLOCK_THREADS);
     REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared && !extra);
     tally("blocks", blocks);
-    return enqueue(stream, (struct work){.kind = KERNEL,
+    return enqueue(stream, (struct work){.kind = has_released_kernel ? RELEASED_KERNEL : KERNEL,
+                                         .to = has_released_kernel ? 0 : *(uintptr_t *)arguments[2],
                                          .from = *(uintptr_t *)arguments[0],
                                          .count = *(uint32_t *)arguments[1],
                                          .blocks = blocks});

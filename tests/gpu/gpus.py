@@ -9,7 +9,7 @@ from ctypes import byref, c_size_t, c_void_p
 import numpy as np
 
 import cuda_double
-from harness import KIB, Node, pattern
+from harness import KIB, MIB, Node, pattern
 
 TORCH_ALLOCATORS = {
     "default": "expandable_segments:False",
@@ -18,6 +18,8 @@ TORCH_ALLOCATORS = {
 }
 MARGIN = 4 * KIB  # of other bytes around each region in its allocation
 MARGIN_BYTE = 0xA5
+CHUNK = 2 * MIB
+HARSH = ["slow", "exclusive", "sticky"]  # all the double's habits
 
 
 @functools.cache
@@ -85,20 +87,58 @@ class Gpu:
         return lambda: libc.sem_post(gate)
 
 
+class Pool:
+    """Addresses whose pages come and go, as those of vLLM's allocator do in its sleep mode."""
+
+    def __init__(self, gpu, chunks):
+        self.gpu, self.nbytes = gpu, chunks * CHUNK
+        self.address = gpu.get(
+            "cuMemAddressReserve", c_size_t(self.nbytes), *[c_size_t(0)] * 3
+        ).value
+
+    def _each(self, chunks):
+        chunks = range(self.nbytes // CHUNK) if chunks is None else chunks
+        return [(c_void_p(self.address + chunk * CHUNK), c_size_t(CHUNK)) for chunk in chunks]
+
+    def wake(self, byte, chunks=None):
+        """Map new pages, and fill them."""
+        pinned = descriptor = device = 1
+        capable_of_rdma, read_and_write = 1 << 8, 3
+        words = [pinned, descriptor, device, self.gpu.ordinal, 0, 0, capable_of_rdma, 0]
+        access = (ctypes.c_int * 3)(device, self.gpu.ordinal, read_and_write)
+        for start, size in self._each(chunks):
+            handle = self.gpu.get("cuMemCreate", size, (ctypes.c_int * 8)(*words), c_size_t(0))
+            self.gpu.call("cuMemMap", start, size, c_size_t(0), handle, c_size_t(0))
+            self.gpu.call("cuMemRelease", handle)
+            self.gpu.call("cuMemSetAccess", start, size, access, c_size_t(1))
+            self.gpu.upload(start.value, np.full(CHUNK, byte, np.uint8))
+
+    def sleep(self, chunks=None):
+        for start, size in self._each(chunks):
+            self.gpu.call("cuMemUnmap", start, size)
+
+    def bytes_in(self, chunk):
+        """The different values that a chunk holds."""
+        return set(np.unique(self.gpu.download(self.address + chunk * CHUNK, CHUNK)).tolist())
+
+
 class GpuNode(Node):
     """A node whose regions are on a GPU unless they are said to be "host" or "pinned".
 
     `double` holds arguments of `cuda_double.environment`, and asks for the double even if there is
-    a real GPU. The process starts CUDA after its engine, as servers often do.
+    a real GPU. `habits` are the double's, if it is used. The process starts CUDA after its
+    engine, as servers often do.
     """
 
-    def __init__(self, name=None, *, allocator="default", double=None, gpu=0, env=(), **settings):
+    def __init__(
+        self, name=None, *, allocator="default", double=None, gpu=0, env=(), habits=(), **settings
+    ):
         real = double is None and has_real_gpu()
         self.runs_on = "GPU" if real else "double", allocator
         if real:
             base = {"PYTORCH_CUDA_ALLOC_CONF": TORCH_ALLOCATORS[allocator]}
         else:
-            base = cuda_double.environment(allocator=allocator, **double or {})
+            base = cuda_double.environment(allocator=allocator, habits=habits, **double or {})
         super().__init__(name, env=base | dict(env), **settings)
 
         def start(here):
@@ -126,6 +166,16 @@ class GpuNode(Node):
             return start
 
         self._spans[name] = self.call(register), nbytes + 2 * MARGIN, kind
+
+    def register_pool(self, chunks, byte):
+        """Register `here.pool` as "kv"."""
+
+        def register(here):
+            here.pool = pool = Pool(here.gpu, chunks)
+            pool.wake(byte)
+            here.regions["kv"] = here.engine.register_address(pool.address, pool.nbytes, "kv")
+
+        self.call(register)
 
     def memory(self, name):
         """A copy of a region. The bytes around it must be intact."""
@@ -161,6 +211,16 @@ class GpuNode(Node):
     def count(self, name):
         """See double_count()."""
         return self.call(lambda here: here.gpu.driver.double_count(name.encode()))
+
+    def delay(self, what, seconds):
+        """See double_delay()."""
+        microseconds = int(seconds * 1e6)
+        self.call(lambda here: here.gpu.driver.double_delay(what.encode(), microseconds))
+
+    def counting(self, *names):
+        """Return a function that gives how much these counts have grown since now."""
+        before = [self.count(name) for name in names]
+        return lambda: [self.count(name) - old for name, old in zip(names, before, strict=True)]
 
     def fail(self, name, result):
         """See double_fail()."""

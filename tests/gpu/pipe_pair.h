@@ -6,6 +6,7 @@
 #include "transport/stream/ring.h"
 
 #include <dlfcn.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,10 +18,11 @@
 
 static const struct transport_ops *const ops = &cuda_ipc_transport;
 static struct transport *transport;
-static struct pipe_home home;
+static struct ipc_home *home;
 static struct error failure;
 static struct pipe *sender, *receiver;
-static struct refusal refusal; /* as the sender remembers it */
+static struct ipc_destination destination;
+static struct gpu_intake intake;
 static void *driver;
 
 #define DRIVER_CALL(name) ((long (*)())dlsym(driver, #name))
@@ -34,9 +36,11 @@ static void open_transport(void)
     MUST(gpu_count() && !gpu_enter(gpu_at(0), &mode, &failure));
     MUST(!settings_load(&settings, NULL, &failure));
     log_init(&log, LOG_WARNING, false);
-    home.devices = devices_open(&settings, &log);
-    struct transport_context context = {&settings, &log, home.devices, 0, 1};
-    MUST(!ops->open(&context, &transport, &failure) && !lender_open(&home.lender, &failure));
+    intake.devices = devices_open(&settings, &log);
+    struct transport_context context = {&settings, &log, intake.devices, 0, 1};
+    MUST(!ops->open(&context, &transport, &failure));
+    home = (struct ipc_home *)(transport + 1);
+    MUST(home->devices == intake.devices);
 }
 
 /* A region inside a larger allocation. */
@@ -47,44 +51,88 @@ static struct memory make_region(const char *allocator)
     MUST(!(int)DRIVER_CALL(cuMemAlloc_v2)(&address, 2 * MIB));
     struct memory memory = {.address = address + REGION_BYTES, .length = REGION_BYTES};
     MUST(!memory_locate(memory.address, memory.length, &memory.place, &failure));
-    MUST(!ops->attach(transport, &memory, &failure));
+    MUST(!device_attach(intake.devices, &memory, &failure) &&
+         !ops->attach(transport, &memory, &failure));
     return memory;
 }
 
-/* `memory` is NULL for host bytes. */
-static ssize_t move(struct pipe *pipe, const struct memory *memory, struct iovec span, bool filler)
+static ssize_t move_host(struct pipe *pipe, struct iovec span, bool filler)
 {
-    struct span_group group = {memory, &span + 1};
     struct spans spans = spans_of(&span);
-    spans.groups = memory ? &group : NULL;
-    spans.on_device = memory;
     spans.filler = filler;
     ssize_t moved = (pipe == sender ? ipc_send : ipc_receive)(pipe, &spans);
     return pipe == sender && moved >= 0 && ipc_flush(pipe) < 0 ? -1 : moved;
 }
 
-static void open_pipes(void)
+/* Sends a frame of one byte, and then a piece. Returns false if the pipe has failed. */
+static bool send_piece(const struct memory *memory, uint64_t offset, uint32_t length)
 {
-    char name[RENDEZVOUS_NAME_SIZE], byte = 0;
+    struct piece_run run = piece_at(memory, offset, length);
+    struct piece_cursor pieces = {&run, &run + 1, .bytes = length};
+    struct error refusal = {0};
+    int sent = 0;
+    while (!(sent = ipc_send_gpu(sender, (struct bytes){(uint8_t *)"f", 1}, &pieces, &refusal)) &&
+           !refusal.status)
+        sched_yield();
+    while (!ipc_send_gpu(sender, (struct bytes){0}, NULL, NULL))
+        sched_yield();
+    return sent >= 0 && ipc_flush(sender) >= 0;
+}
+
+/* Receives what there is of a piece, and waits for its copy. */
+static ssize_t receive_piece(const struct memory *memory, uint32_t length)
+{
+    struct piece_run run = piece_at(memory, 0, length);
+    intake.pieces = (struct piece_cursor){&run, &run + 1, .bytes = length};
+    ssize_t received = 0;
+    do {
+        intake.awaits_gpu = false;
+        received = ipc_receive_gpu(receiver, &intake);
+    } while (!received && intake.awaits_gpu && !sched_yield());
+    if (intake.copy && received > 0) {
+        copy_start(intake.copy);
+        MUST(!copy_wait(intake.copy, &failure));
+    }
+    copy_release(intake.copy);
+    intake.copy = NULL;
+    copy_leave_line(&intake.user);
+    return intake.pieces.bytes && received < 0 ? -1 : received;
+}
+
+static struct ipc_peer *peer_of(struct pipe *pipe)
+{
+    return ipc_of(pipe)->peer;
+}
+
+/* With `pid` 0 they act as if in two processes. */
+static void open_pipes(bool keeps_mappings, pid_t pid)
+{
+    char byte = 0;
     int listener = -1;
-    MUST(!rendezvous_listen(name, &listener, &failure));
-    MUST(!ipc_dial(&home, name, &refusal, &sender, &failure));
-    MUST(!ipc_accept(&home, listener, &receiver, &failure) && receiver);
+    destination = (struct ipc_destination){.keeps_mappings = keeps_mappings};
+    MUST(!rendezvous_listen(destination.name, &listener, &failure));
+    MUST(!ipc_dial(home, &destination, &sender, &failure));
+    MUST(!ipc_accept(home, listener, &receiver, &failure) && receiver);
     socket_close(listener);
-    MUST(move(sender, NULL, (struct iovec){&byte, 1}, false) == 1);
-    MUST(move(receiver, NULL, (struct iovec){&byte, 1}, false) == 1);
+    MUST(move_host(sender, (struct iovec){&byte, 1}, false) == 1);
+    MUST(move_host(receiver, (struct iovec){&byte, 1}, false) == 1);
+    struct ipc_pipe *acceptor = ipc_of(receiver);
+    acceptor->peer = ipc_peer_open(home, ring_take_parcel(acceptor->ring), pid, acceptor->token,
+                                   false, &failure);
+    peer_of(sender)->pid = pid;
+    MUST(!ipc_admit(receiver));
 }
 
 static void close_pipes(void)
 {
     receiver->ops->close(receiver);
     sender->ops->close(sender);
-    lender_reap(&home.lender);
-}
-
-static struct account *account_of(struct pipe *pipe)
-{
-    return ipc_of(pipe)->ledger.account;
+    if (!destination.keeps_mappings) /* so that a late refusal is still heard */
+        while (home->threads)
+            sched_yield();
+    ipc_forget_destination(home, &destination);
+    while (home->threads)
+        sched_yield();
 }
 
 /* Puts bytes into the sender's stream as they are. */

@@ -1,30 +1,41 @@
 /* Sends a CUDA IPC pipe what no engine would, and prints what the receiving end made of it.
- * The arguments are the name of a case, or recorded samples in hexadecimal. With none, it prints
- * what a sender remembers of a refusal that it has not read when it closes. */
+ * The arguments are "old" or "new" records and the name of a case, or samples in hexadecimal. With
+ * none, it prints what a sender remembers of a refusal that it has not read when it closes. */
 #include "pipe_pair.h"
+
+/* Exports a region as no engine would, and refers to its first 16 bytes. */
+static void forge_export(const char *name, const struct memory *from)
+{
+    struct note note = {.kind = NOTE_EXPORT, .id = 77};
+    MUST(!share_export(gpu_at(0), (uintptr_t)from->address, from->length, &note.share, &failure));
+    if (!strcmp(name, "region past its allocation"))
+        note.share.length = ++note.share.span - note.share.offset;
+    if (!strcmp(name, "address from another process"))
+        note.share.sharing = SHARED_BY_ADDRESS;
+    if (strcmp(name, "no export"))
+        MUST(note_send(peer_of(sender)->socket, &note, -1));
+    uint64_t offset = !strcmp(name, "last bytes")         ? REGION_BYTES - 16
+                      : !strcmp(name, "past the end")     ? REGION_BYTES - 15
+                      : !strcmp(name, "before the start") ? (uint64_t)-8
+                                                          : 0;
+    bool by_offsets = destination.keeps_mappings;
+    forge(&(struct record){by_offsets ? RECORD_OFFSETS : RECORD_REFERENCES, 1, 77},
+          sizeof(struct record));
+    forge((uint64_t[]){by_offsets ? 16 : offset, by_offsets ? offset : 16}, 2 * sizeof offset);
+}
 
 static void try_case(const char *name, struct memory *from, struct memory *to)
 {
     char bytes[16] = "";
-    struct iovec frame = {bytes, 16}, source = {from->address, 16}, destination = {to->address, 16};
-    struct lendable *lendable = from->attachments[0];
-    account_of(sender)->pid = account_of(receiver)->pid = 0; /* as if in two processes */
-    if (!strcmp(name, "last bytes"))
-        source.iov_base = from->address + REGION_BYTES - 16;
-    if (!strcmp(name, "past the end"))
-        source.iov_base = from->address + REGION_BYTES - 15;
-    if (!strcmp(name, "before the start"))
-        source.iov_base = from->address - 8;
-    if (!strcmp(name, "region past its allocation"))
-        lendable->share.length = ++lendable->share.span - lendable->share.offset;
-    if (!strcmp(name, "address from another process"))
-        lendable->share.sharing = SHARED_BY_ADDRESS;
-    from = strcmp(name, "frame for payload") ? from : NULL;
-    to = strcmp(name, "payload for frame") ? to : NULL;
-    MUST(move(sender, from, from ? source : frame, false) == 16);
-    long (*count)(const char *) = DRIVER_CALL(double_count), by_sender = count("cuMemcpyAsync");
-    ssize_t received = move(receiver, to, to ? destination : frame, false);
-    printf("%ld copies, %s\n", count("cuMemcpyAsync") - by_sender + count("cuLaunchKernel"),
+    struct iovec frame = {bytes, 16};
+    long (*count)(const char *) = DRIVER_CALL(double_count), before = count("cuLaunchKernel");
+    if (!strcmp(name, "frame for payload"))
+        MUST(move_host(sender, frame, false) == 16);
+    else
+        forge_export(name, from);
+    ssize_t received = strcmp(name, "payload for frame") ? receive_piece(to, 16)
+                                                         : move_host(receiver, frame, false);
+    printf("%ld copies, %s\n", count("cuMemcpyAsync") + count("cuLaunchKernel") - before,
            received == 16 ? "received" : receiver->error.message);
 }
 
@@ -43,7 +54,7 @@ static void print_hex(const void *bytes, size_t length)
     puts("");
 }
 
-/* The samples are an offer, a LEND, a RECALL, and the records of a frame and a payload. */
+/* The samples are an offer, an EXPORT, a REVOKE, and the records of a frame and a payload. */
 static void replay(char **samples, const struct memory *from, const struct memory *to)
 {
     uint8_t *(*backing)(char *, size_t) = dlsym(driver, "double_backing");
@@ -51,35 +62,40 @@ static void replay(char **samples, const struct memory *from, const struct memor
         backing(from->address, 256)[at] = (uint8_t)at;
     struct plan *plan = NULL;
     MUST(!ops->plan(transport, from_hex(samples[0]), NULL, &plan, &failure));
-    struct bytes lend = from_hex(samples[1]), recall = from_hex(samples[2]);
+    struct bytes export = from_hex(samples[1]), revoke = from_hex(samples[2]);
     struct bytes stream = from_hex(samples[3]);
     memcpy(samples[1] + 32, &from->address, sizeof from->address);
-    int notes = account_of(sender)->socket;
-    MUST(send(notes, lend.data, lend.length, 0) > 0 &&
-         send(notes, recall.data, recall.length, 0) > 0);
+    int notes = peer_of(sender)->socket;
+    MUST(send(notes, export.data, export.length, 0) > 0 &&
+         send(notes, revoke.data, revoke.length, 0) > 0);
     forge(stream.data, stream.length);
 
     char bytes[512];
-    MUST(move(receiver, NULL, (struct iovec){bytes, 2}, false) == 2);
+    MUST(move_host(receiver, (struct iovec){bytes, 2}, false) == 2);
     print_hex(bytes, 2);
-    MUST(move(receiver, to, (struct iovec){to->address, 6}, false) == 6);
+    MUST(receive_piece(to, 6) == 6);
     print_hex(backing(to->address, 6), 6);
-    ssize_t size = recv(notes, bytes, sizeof bytes, MSG_DONTWAIT);
+    ssize_t size = recv(notes, bytes, sizeof bytes, 0);
     print_hex(bytes, (size_t)MAX(size, 0));
 }
 
 int main(int count, char **arguments)
 {
     open_transport();
-    open_pipes();
     struct memory from = make_region("default"), to = make_region("default");
-    if (count == 1)
+    bool replays = count > 3;
+    open_pipes(count == 3 && !strcmp(arguments[1], "new"), replays ? getpid() : 0);
+    /* Where this program speaks for the sender, the sender's thread must not listen. */
+    if (count == 1) {
+        MUST(!ipc_admit(sender));
         error_set(&receiver->error, PYXFER_DEVICE_ERROR, "refused");
-    else if (count == 2)
-        try_case(arguments[1], &from, &to);
-    else
+        close_pipes();
+        puts(destination.refusal.error.message);
+    } else if (replays) {
         replay(arguments + 1, &from, &to);
-    close_pipes();
-    if (count == 1)
-        puts(refusal.error.message);
+    } else {
+        try_case(arguments[2], &from, &to);
+    }
+    fflush(stdout);
+    _exit(0);
 }

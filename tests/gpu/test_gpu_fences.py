@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from gpu.gpus import HARSH
 
 import pyxfer
 from harness import MIB, eventually, pattern
@@ -19,7 +20,7 @@ def refill(here, byte):
 @pytest.fixture
 def pair(make_pair, transport):
     """The rails are up, and `here.address` is the region's, even once it is unregistered."""
-    nodes = make_pair(NBYTES, gpu_unmap_timeout=0.1)
+    nodes = make_pair(NBYTES, gpu_unmap_timeout=0.1, habits=HARSH)
     for node in nodes:
         node.call(lambda here: setattr(here, "address", here.regions["kv"].address))
     nodes[0].move("write", "kv", "kv", 0, 0, 1)

@@ -48,6 +48,7 @@ def test_a_transfer_follows_a_stream_or_an_event_without_blocking(make_pair, tra
 
 
 @pytest.mark.parametrize("transports", [None, "tcp"])
+@pytest.mark.parametrize("allocator", ["default", "async"])
 def test_a_transfer_sees_a_synchronous_call_that_has_returned(make_pair, allocator, transports):
     initiator, target = make_pair(MIB, allocator=allocator, transports=transports)
     initiator.move("write", "kv", "kv")
@@ -62,11 +63,10 @@ def test_a_transfer_sees_a_synchronous_call_that_has_returned(make_pair, allocat
     assert (target.memory("kv") == 7).all()
 
 
-def test_the_contexts_flags_are_set_once_at_most(make_node, allocator):
-    node = make_node(allocator=allocator, double={})
-    for name in "k", "v":
-        node.register(name, MIB)
-    assert node.count("cuCtxSetFlags") == (allocator == "expandable")
+def test_the_contexts_flags_are_left_alone_without_a_nic(make_pair):
+    nodes = make_pair(MIB, allocator="expandable", double={})
+    nodes[0].move("write", "kv", "kv")
+    assert [node.count("cuCtxSetFlags") for node in nodes] == [0, 0]
 
 
 def test_a_stalled_stream_delays_only_its_own_transfer_and_not_past_the_deadline(make_pair):

@@ -15,6 +15,7 @@ from harness import ROOT
 def program(tmp_path_factory):
     folders = "base", "memory", "transport/stream", "transport/cuda_ipc"
     sources = [path for folder in folders for path in (ROOT / "csrc" / folder).rglob("*.c")]
+    sources.append(ROOT / "csrc/transport/staging.c")
     built = tmp_path_factory.mktemp("pipes") / "pipes"
     command = ["cc", "-D_GNU_SOURCE", "-Icsrc", "-Iinclude", Path(__file__).with_name("pipes.c")]
     command += [*sources, "-pthread", "-ldl", "-o", built]
@@ -35,12 +36,14 @@ def run(program, *arguments):
         ("before the start", 0, "a reference outside the region"),
         ("region past its allocation", 0, "cannot map the peer's GPU memory"),
         ("address from another process", 0, "an address in another process"),
+        ("no export", 0, "memory that it has not exported"),
         ("frame for payload", 0, "host bytes in place of GPU memory"),
         ("payload for frame", 0, "GPU memory in place of a frame"),
     ],
 )
-def test_only_what_was_lent_is_read(program, case, copies, outcome):
-    printed = run(program, case)
+@pytest.mark.parametrize("records", ["old", "new"])
+def test_only_what_was_exported_is_read(program, records, case, copies, outcome):
+    printed = run(program, records, case)
     assert printed.startswith(f"{copies} copies") and outcome in printed
 
 
@@ -53,11 +56,11 @@ def test_version_1_of_the_format_is_understood(program):
         return struct.pack(f"<{len(numbers)}Q", *numbers)
 
     offer = words(1) + b"\0\0\0\0" + b"\x08\0\0\0pyxfer-x"
-    lend = words(0, 7, 0, 2, 0, 4096, 100, 50).ljust(224, b"\0")  # the program puts in its base
-    recall = words(2, 7, 1).ljust(224, b"\0")
+    export = words(0, 7, 0, 2, 0, 4096, 100, 50).ljust(224, b"\0")  # the program puts in its base
+    revoke = words(2, 7, 1).ljust(224, b"\0")
     stream = words(0, 2, 0) + b"hi" + words(2, 2, 7) + words(10, 3, 0, 1) + words(1, 2, 0)
     frame, payload, answer = run(
-        program, *(part.hex() for part in (offer, lend, recall, stream))
+        program, *(part.hex() for part in (offer, export, revoke, stream))
     ).split()
     assert bytes.fromhex(frame) == b"hi"
     assert list(bytes.fromhex(payload)) == [110, 111, 112, 100, 0, 0]

@@ -79,6 +79,8 @@ def test_more_chunks_than_a_process_may_have_open_files(make_node):
     reader.connect(owner.address)
     assert reader.move("read", "kv", "kv", 0, 1023 * MIB, MIB) == ["cuda"]
     assert np.array_equal(reader.memory("kv"), pattern(MIB, 1))
+    owner.call(unregister)
+    reader.call(unregister)
     assert owner.count("handles") == reader.count("handles") == 0
 
 
@@ -114,13 +116,17 @@ def test_gpu_0_of_each_process_is_known_by_uuid(make_pair, allocator, visible, w
         ("expandable", "cuMemSetAccess", "read"),
     ],
 )
-def test_a_refusal_at_any_step_of_mapping_ends_in_staging(make_pair, allocator, call, direction):
-    nodes = make_pair(allocator=allocator, double={})
+def test_a_refusal_at_any_step_of_mapping_ends_in_staging(make_node, allocator, call, direction):
+    nodes = [make_node(allocator=allocator, double={}) for _ in range(2)]
     importer, invalid_device = nodes[direction == "write"], 101
+    for seed, node in enumerate(nodes):
+        node.register("kv", 8 * MIB, seed=seed)
     importer.fail(call, invalid_device)
+    nodes[0].connect(nodes[1].address)
     assert check_move(*nodes, direction, PAGES)[-1] == "shm"
     assert check_move(*nodes, direction, PAGES, seed=1) == ["shm"]
-    assert [importer.count(name) for name in (call, "mappings", "handles")] == [1, 0, 0]
+    assert importer.count(call) == 1
+    eventually(lambda: not any(map(importer.count, ("mappings", "reservations", "handles"))))
     for node in nodes:
         node.call(unregister)
 
@@ -165,7 +171,7 @@ def test_mappings_go_with_the_region_or_with_its_owner(make_pair, allocator):
 def test_unregister_reports_an_importer_that_does_not_confirm(make_pair, allocator):
     reader, owner = make_pair(allocator=allocator, gpu_unmap_timeout=0.2)
     owner.register("second", 8 * MIB)
-    owner.register("unread", MIB)
+    owner.register("unread", MIB, access="write")
     owner.register("last", 8 * MIB)
     for name in "kv", "second", "last":
         reader.move("read", "kv", name)

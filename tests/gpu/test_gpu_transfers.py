@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu.gpus import check_move, copied, scatter
+from gpu.gpus import HARSH, check_move, copied, scatter
 
 import pyxfer
 from harness import KIB, MIB, PATIENCE, eventually, pattern
@@ -31,7 +31,9 @@ def test_pieces_of_any_length_and_alignment(make_pair, transport):
 
 @pytest.mark.parametrize("transports", [None, "tcp"])
 def test_each_torch_allocator(make_pair, allocator, transports):
-    initiator, target = make_pair(48 * MIB, allocator=allocator, transports=transports)
+    initiator, target = make_pair(
+        48 * MIB, allocator=allocator, transports=transports, habits=HARSH
+    )
     best = transports or ("shm" if allocator == "async" else "cuda")
     assert check_move(initiator, target, "write", [21 * MIB, *PAGES]) == [best]
     assert check_move(initiator, target, "read", [21 * MIB, *PAGES], seed=1) == [best]
@@ -118,14 +120,42 @@ def test_memory_of_another_context_is_refused(make_node):
 
 def test_a_batch_costs_one_launch_of_few_blocks_and_allocates_nothing(make_pair):
     initiator, target = make_pair(double={}, gpu_thread_blocks=3)
+    check_move(initiator, target, "write", [1])  # which takes the sample
     allocating = "cuMemHostAlloc", "cuModuleLoadData", "cuStreamCreateWithPriority", "cuEventCreate"
-    before = [target.count(name) for name in allocating]
+    allocated = target.counting(*allocating)
+    work = "cuLaunchKernel", "blocks", "cuMemcpyAsync"
+    sent, received = initiator.counting(*work), target.counting(*work)
     check_move(initiator, target, "write", np.full(2000, 1152))
-    assert (target.count("cuLaunchKernel"), target.count("blocks")) == (1, 3)
-    assert target.count("cuMemcpyAsync") == initiator.count("cuLaunchKernel") == 0
+    assert received() == [1, 3, 0]
     check_move(initiator, target, "write", [7 * MIB])
-    assert (target.count("cuLaunchKernel"), target.count("cuMemcpyAsync")) == (1, 1)
-    assert [target.count(name) for name in allocating] == before
+    assert received() == [1, 3, 1]
+    assert not any(sent() + allocated())
+
+
+@pytest.mark.parametrize("transports", ["cuda", "tcp"])
+@pytest.mark.parametrize("direction", ["write", "read"])
+def test_grids_and_equal_pieces_reach_the_kernel_by_index(make_pair, transports, direction):
+    """The grid is cut in the middle of a piece, where it is staged."""
+    nodes = initiator, target = make_pair(10 * MIB, double={}, transports=transports)
+    page, pages, layers = 1152, 500, 8
+    here, there = (np.random.default_rng(seed).permutation(2 * pages)[:pages] for seed in (1, 2))
+    bases = np.arange(layers) * 2 * pages * page
+
+    def move(h):
+        ends = h.regions["kv"], h.peer.region("kv")
+        fields = [pyxfer.Field(*ends, page, int(base), int(base)) for base in bases]
+        getattr(h.peer, direction + "_grid")(fields, here, there).wait()
+
+    local, remote = ((bases[:, None] + side * page).ravel() for side in (here, there))
+    source, destination = nodes[:: 1 if direction == "write" else -1]
+    to, start = (remote, local) if direction == "write" else (local, remote)
+    expected = copied(destination.memory("kv"), source.memory("kv"), to, start, page)
+    indexed = destination.counting("copied by index")
+    initiator.call(move)
+    assert np.array_equal(destination.memory("kv"), expected)
+    assert indexed()[0] >= (pages * layers - 2) * page
+    check_move(initiator, target, direction, np.full(1000, 256))
+    assert indexed()[0] >= (pages * layers - 2) * page + 1000 * 256
 
 
 @pytest.mark.parametrize("transports", ["shm", "tcp"])
@@ -133,8 +163,9 @@ def test_aligned_pages_are_staged_in_whole_words_wherever_the_pipe_stops(make_pa
     nodes = make_pair(double={}, transports=transports)
     offsets, lengths = np.arange(900) * 8 * KIB, np.full(900, 4 * KIB)
     offsets[0], lengths[0] = 5, 4 * KIB - 5  # as a pipe leaves a page of which it took five bytes
+    narrow = [node.counting("copied narrowly") for node in nodes]
     check_move(*nodes, "write", lengths, offsets=(offsets, offsets))
-    assert [node.count("copied narrowly") for node in nodes] == [0, 0]
+    assert [count() for count in narrow] == [[0], [0]]
 
 
 def test_the_kernel_takes_runs_that_a_copy_engine_refuses(make_pair):
@@ -145,12 +176,25 @@ def test_the_kernel_takes_runs_that_a_copy_engine_refuses(make_pair):
 
 
 @pytest.mark.parametrize("transports", ["cuda", "tcp"])
-def test_copy_engines_stand_in_when_the_ptx_cannot_load(make_pair, transports, capfd):
-    initiator, target = make_pair(double={"without": ["jit"]}, transports=transports)
+@pytest.mark.parametrize(("lacking", "reason"), [("jit", "ptxjit"), ("compiler", "self-test")])
+def test_copy_engines_replace_a_kernel_that_does_not_work(
+    make_pair, transports, lacking, reason, capfd
+):
+    initiator, target = make_pair(double={"without": [lacking]}, transports=transports)
+    launches = target.counting("cuLaunchKernel")
     check_move(initiator, target, "write", np.arange(1, 300))
-    assert target.count("cuLaunchKernel") == 0
+    check_move(initiator, target, "write", np.full(100, 256))
+    assert launches() == [0]
+    (gpu,) = target.stats()["gpus"]
+    assert gpu["copies_by"] == "copy engines" and reason in gpu["reason"]
     logged = []
-    eventually(lambda: logged.append(capfd.readouterr().err) or "ptxjit" in "".join(logged))
+    eventually(lambda: logged.append(capfd.readouterr().err) or reason in "".join(logged))
+
+
+def test_the_kernel_passes_its_self_test(make_node):
+    node = make_node()
+    node.register("kv", MIB)
+    assert [gpu["copies_by"] for gpu in node.stats()["gpus"]] == ["kernel"]
 
 
 def test_frozen_peers_cannot_keep_the_only_buffer(make_node):
@@ -181,7 +225,7 @@ def test_frozen_peers_cannot_keep_the_only_buffer(make_node):
     sender.call(lambda here: [transfer.wait() for transfer in here.transfers])
     for receiver in *frozen, lively:
         assert np.array_equal(receiver.memory("kv"), pattern(12 * MIB, 1))
-    assert sender.count("copied") < 3 * sender.stats()["counters"]["bytes_sent"]
+    assert sender.count("copied") < 1.1 * sender.stats()["counters"]["bytes_sent"]
 
 
 @pytest.mark.parametrize(

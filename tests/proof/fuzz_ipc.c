@@ -8,7 +8,9 @@
 
 #include "../gpu/pipe_pair.h"
 
-static struct memory sources[2], destination;
+static struct memory sources[2], target;
+static struct share shares[2];
+static uint64_t first_id; /* that this input's exports get */
 
 /* Mostly near the edges that matter. */
 static uint64_t choose_number(struct reader *in)
@@ -19,9 +21,9 @@ static uint64_t choose_number(struct reader *in)
 
 static void forge_note(struct reader *in)
 {
-    const struct lendable *lendable = sources[choose(in, 2)].attachments[0];
-    struct note note = {.kind = choose(in, 6), .id = choose(in, 4), .number = choose_number(in)};
-    note.share = lendable->share;
+    struct note note = {
+        .kind = choose(in, 6), .id = first_id + choose(in, 4), .number = choose_number(in)};
+    note.share = shares[choose(in, 2)];
     uint64_t *members[] = {&note.share.sharing,      &note.share.base,   &note.share.span,
                            &note.share.offset,       &note.share.length, &note.share.sample.offset,
                            &note.share.sample.length};
@@ -29,10 +31,9 @@ static void forge_note(struct reader *in)
         *members[choose(in, LENGTH(members))] = choose_number(in);
     int fd = -1;
     uint64_t bytes = 0;
-    const struct lendable *chunked = sources[1].attachments[0];
     if (choose(in, 2))
-        CHECK(!share_export_chunk(&chunked->share, 0, &fd, &bytes, &failure));
-    note_send(account_of(sender)->socket, &note, fd);
+        CHECK(!share_export_chunk(&shares[1], 0, &fd, &bytes, &failure));
+    note_send(peer_of(sender)->socket, &note, fd);
     if (fd >= 0)
         close(fd);
 }
@@ -46,22 +47,22 @@ static bool act(struct reader *in)
     const struct memory *source = &sources[length % 2];
     switch (action) {
     case 0:
-        return move(sender, source, (struct iovec){source->address, length}, false) >= 0;
+        return send_piece(source, 0, (uint32_t)length);
     case 1:
-        return move(sender, NULL, (struct iovec){host, length}, choose(in, 2)) >= 0;
+        return move_host(sender, (struct iovec){host, length}, choose(in, 2)) >= 0;
     case 2:
-        return move(receiver, &destination, (struct iovec){destination.address, length}, false) >=
-               0;
+        return receive_piece(&target, (uint32_t)length) >= 0;
     case 3:
-        return move(receiver, NULL, (struct iovec){host, length}, choose(in, 2)) >= 0;
+        return move_host(receiver, (struct iovec){host, length > 128 ? length : 1},
+                         choose(in, 2)) >= 0;
     case 4:
         return receiver->ops->sleep(receiver, false) >= 0 &&
                receiver->ops->wake(receiver, true) >= 0 && sender->ops->wake(sender, true) >= 0;
     case 5:
-        lender_recall(&home.lender, length % 4, 0, &failure);
+        exports_remove_region(home, source->attachments[0], 0, &failure);
         return true;
     case 6:
-        forge(&(struct record){length % 4, choose_number(in), choose(in, 4)},
+        forge(&(struct record){length % 7, choose_number(in), first_id + choose(in, 4)},
               sizeof(struct record));
         return true;
     case 7:
@@ -80,15 +81,19 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         open_transport();
         sources[0] = make_region("default");
         sources[1] = make_region("expandable");
-        destination = make_region("default");
+        target = make_region("default");
+        for (size_t i = 0; i < LENGTH(shares); i++)
+            CHECK(!share_export(gpu_at(0), (uintptr_t)sources[i].address, REGION_BYTES, &shares[i],
+                                &failure));
     }
-    open_pipes();
-    account_of(sender)->pid = account_of(receiver)->pid = 0; /* as if in two processes */
+    first_id = home->last_id + 1;
+    open_pipes(size % 2, 0);
+    CHECK(!ipc_admit(sender));
     struct reader in = reader_of((struct bytes){data, MIN(size, 256)});
     while (in.rest.length && act(&in)) {
     }
     close_pipes();
     CHECK(!DRIVER_CALL(double_count)("mappings") && !DRIVER_CALL(double_count)("handles"));
-    CHECK(list_empty(&home.lender.accounts));
+    CHECK(!DRIVER_CALL(double_count)("reservations") && list_empty(&home->peers));
     return 0;
 }

@@ -1,238 +1,247 @@
 #include "memory/cuda/copier.h"
 
+#include "base/futex.h"
+#include "base/process.h"
 #include "memory/cuda/kernel_ptx.h"
 
+#include <sched.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 
-#define MOVE_BYTES (16 * KIB)  /* longer pieces are cut, so that warps share the work evenly */
-#define PINNED_BYTES (5 * MIB) /* for each copier: its buffer, and then its table of moves */
-#define MAX_MOVES ((PINNED_BYTES - COPIER_BUFFER_BYTES) / sizeof(struct move))
-
-/* A copy engine needs a driver call for each run, which takes as long as the kernel does to move
- * about this much: over PCIe, and between GPUs. */
-#define LARGE_STAGED_RUN (256 * KIB)
-#define LARGE_RUN (2 * MIB)
-
-struct copier_pool {
-    struct gpu *gpu;
-    CUfunction kernel; /* NULL leaves all to the copy engines */
-    unsigned blocks;
-    char *pinned;
-
-    pthread_mutex_t lock;
-    pthread_cond_t returned;
-    struct list idle; /* those with nothing to keep, and then the others, oldest first */
-    uint64_t tickets;
-
-    size_t count;
-    struct copier copiers[];
-};
+/* Each poll takes a lock in the driver that the application's launches need too. */
+#define LEAST_PAUSE (2 * MICROSECOND)
+#define SHORTEST_SLEEP (20 * MICROSECOND)
 
 /* The module is loaded once in a process, and stays. */
-static CUfunction load_kernel(const struct gpu *gpu, struct log *log)
+static pyxfer_status load_kernel(struct copier *copier, struct error *error)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static CUmodule modules[MAX_GPUS];
     pthread_mutex_lock(&lock);
-    CUmodule module = modules[gpu->ordinal];
+    CUmodule module = modules[copier->gpu->ordinal];
     CUresult result = module ? CUDA_SUCCESS : cuda.cuModuleLoadData(&module, kernel_ptx);
     if (result == CUDA_SUCCESS)
-        modules[gpu->ordinal] = module;
+        modules[copier->gpu->ordinal] = module;
     pthread_mutex_unlock(&lock);
-
-    CUfunction kernel = NULL;
     if (result == CUDA_SUCCESS)
-        result = cuda.cuModuleGetFunction(&kernel, module, "pyxfer_copy");
-    struct error error;
-    if (!cuda_check(result, "load the copy kernel", &error))
-        return kernel;
-    log_write(log, LOG_WARNING,
-              "GPU %u: %s. Copy engines take its place, and are far slower on small pieces. The "
-              "kernel needs a Volta GPU or later, and the driver's libnvidia-ptxjitcompiler.so.1",
-              gpu->ordinal, error.message);
-    return NULL;
+        result = cuda.cuModuleGetFunction(&copier->kernel, module, "pyxfer_copy");
+    if (!cuda_check(result, "load the copy kernel", error))
+        return PYXFER_OK;
+    return error_set(error, error->status,
+                     "%s. It needs a Volta GPU or later, and the driver's "
+                     "libnvidia-ptxjitcompiler.so.1",
+                     error->message);
 }
 
-static CUresult make_copiers(struct copier_pool *pool, size_t count)
+static void choose_kernel(struct copier *copier)
+{
+    struct error *why = &copier->no_kernel;
+    if (!copier->settings->gpu_thread_blocks) {
+        error_set(why, PYXFER_DENIED, "the setting `gpu_thread_blocks` asks for it");
+    } else if (load_kernel(copier, why) || kernel_self_test(copier->copies, why)) {
+        copier->kernel = NULL;
+        log_write(copier->log, LOG_WARNING,
+                  "GPU %u uses its copy engines, which are far slower on small pieces: %s",
+                  copier->gpu->ordinal, why->message);
+    }
+}
+
+static CUresult make_copies(struct copier *copier)
 {
     void *pinned = NULL;
-    CUresult result = cuda.cuMemHostAlloc(&pinned, count * PINNED_BYTES, CU_MEMHOSTALLOC_DEVICEMAP);
+    CUresult result = cuda.cuMemHostAlloc(&pinned, copier->count * sizeof *copier->pinned,
+                                          CU_MEMHOSTALLOC_DEVICEMAP);
     if (result != CUDA_SUCCESS)
         return result;
-    pool->pinned = pinned;
+    copier->pinned = pinned;
     int least = 0, greatest = 0;
     cuda.cuCtxGetStreamPriorityRange(&least, &greatest);
-    while (pool->count < count && result == CUDA_SUCCESS) {
-        char *buffer = pool->pinned + pool->count * PINNED_BYTES;
-        struct copier *copier = &pool->copiers[pool->count];
-        *copier = (struct copier){.pool = pool,
-                                  .gpu = pool->gpu,
-                                  .buffer = buffer,
-                                  .ticket = ++pool->tickets,
-                                  .moves = (struct move *)(buffer + COPIER_BUFFER_BYTES)};
-        list_append(&pool->idle, &copier->in_pool);
-        pool->count++;
-        result = cuda.cuStreamCreateWithPriority(&copier->stream, CU_STREAM_NON_BLOCKING, greatest);
+    for (size_t i = 0; i < copier->count && result == CUDA_SUCCESS; i++) {
+        struct copy *copy = &copier->copies[i];
+        copy->copier = copier;
+        copy->pinned = &copier->pinned[i];
+        copy_clear(copy);
+        result = cuda.cuStreamCreateWithPriority(&copy->stream, CU_STREAM_NON_BLOCKING, greatest);
         if (result == CUDA_SUCCESS)
-            result = cuda.cuEventCreate(&copier->mark, CU_EVENT_DISABLE_TIMING);
+            result = cuda.cuEventCreate(&copy->event, CU_EVENT_DISABLE_TIMING);
     }
     return result;
 }
 
-pyxfer_status copier_pool_open(struct gpu *gpu, const struct settings *settings, struct log *log,
-                               struct copier_pool **opened, struct error *error)
+static void free_copies(struct copier *copier)
+{
+    for (struct copy *copy = copier->copies; copy < copier->copies + copier->count; copy++) {
+        if (copy->event)
+            cuda.cuEventDestroy_v2(copy->event);
+        if (copy->stream)
+            cuda.cuStreamDestroy_v2(copy->stream);
+        writer_free(&copy->large_runs);
+        writer_free(&copy->page_uses);
+        writer_free(&copy->counters);
+        *copy = (struct copy){0};
+    }
+    if (copier->pinned)
+        cuda.cuMemFreeHost(copier->pinned);
+    copier->pinned = NULL;
+}
+
+static void announce(struct copier *copier, const struct error *outcome)
+{
+    pthread_mutex_lock(&copier->lock);
+    copier->failure = *outcome;
+    for (; !outcome->status && copier->idle_count < copier->count; copier->idle_count++)
+        list_append(&copier->idle, &copier->copies[copier->idle_count].in_idle);
+    copier->state = outcome->status ? COPIER_FAILED : COPIER_READY;
+    pthread_mutex_unlock(&copier->lock);
+    futex_wake(&copier->state);
+}
+
+/* Returns when the copy next needs a look. */
+static int64_t attend(struct copy *copy)
+{
+    bool is_busy = false;
+    if (copy->state == COPY_QUEUED) {
+        copy->state = COPY_LAUNCHED;
+        is_busy = copy_launch(copy);
+        copy->launched = clock_now();
+    } else if (copy->state != COPY_LAUNCHED) {
+        return NEVER;
+    } else if (clock_now() < copy->poll_due) {
+        return copy->poll_due;
+    } else {
+        is_busy = copy_query(copy);
+    }
+    if (!is_busy) {
+        copy_finish(copy);
+        return NEVER;
+    }
+    int64_t now = clock_now();
+    return copy->poll_due = now + MAX(copy_pause(now - copy->launched), LEAST_PAUSE);
+}
+
+/* Returns at `due`, or when there is news. It does not sleep before `awake_until`. */
+static void rest(struct copier *copier, unsigned seen, int64_t due, int64_t awake_until)
+{
+    for (int64_t now; copier->news == seen && (now = clock_now()) < due;) {
+        if (due - now < SHORTEST_SLEEP || now < awake_until) {
+            sched_yield();
+            continue;
+        }
+        copier->is_asleep = true;
+        futex_wait(&copier->news, seen, due);
+        copier->is_asleep = false;
+    }
+}
+
+static void serve(struct copier *copier)
+{
+    for (int64_t awake_until = 0;;) {
+        unsigned seen = copier->news;
+        bool is_closing = copier->is_closing;
+        int64_t due = NEVER;
+        for (struct copy *copy = copier->copies; copy < copier->copies + copier->count; copy++) {
+            if (copy->state == COPY_QUEUED)
+                awake_until = clock_now() + 2 * copier->settings->spin;
+            int64_t next = attend(copy);
+            due = MIN(due, next);
+        }
+        if (due == NEVER && is_closing)
+            return;
+        rest(copier, seen, due, awake_until);
+    }
+}
+
+static void *run(void *argument)
+{
+    struct copier *copier = argument;
+    prctl(PR_SET_TIMERSLACK, LEAST_PAUSE);
+    for (unsigned seen = copier->news; !copier->is_closing; seen = copier->news) {
+        struct error outcome = {0};
+        CUstreamCaptureMode mode;
+        if (copier->state == COPIER_FAILED) {
+            rest(copier, seen, NEVER, 0);
+            continue;
+        }
+        if (!gpu_enter(copier->gpu, &mode, &outcome)) {
+            if (!cuda_check(make_copies(copier),
+                            "make the streams and pinned buffers that `gpu_buffers` asks for",
+                            &outcome)) {
+                choose_kernel(copier);
+                announce(copier, &outcome);
+                serve(copier);
+            }
+            free_copies(copier);
+            gpu_leave(mode);
+        }
+        if (outcome.status)
+            announce(copier, &outcome);
+    }
+    return NULL;
+}
+
+void copier_wake(struct copier *copier)
+{
+    copier->news++;
+    if (copier->is_asleep)
+        futex_wake(&copier->news);
+}
+
+struct copier *copier_open(struct gpu *gpu, const struct settings *settings, struct log *log,
+                           struct error *error)
 {
     size_t count = (size_t)settings->gpu_buffers;
-    struct copier_pool *pool = calloc(1, sizeof *pool + count * sizeof *pool->copiers);
-    if (!pool)
-        return error_no_memory(error);
-    pool->gpu = gpu;
-    pool->blocks = (unsigned)settings->gpu_thread_blocks;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->returned, NULL);
-    list_init(&pool->idle);
-
-    CUstreamCaptureMode mode;
-    pyxfer_status status = gpu_enter(gpu, &mode, error);
-    if (!status) {
-        pool->kernel = pool->blocks ? load_kernel(gpu, log) : NULL;
-        status =
-            cuda_check(make_copiers(pool, count),
-                       "make the streams and pinned buffers that `gpu_buffers` asks for", error);
-        gpu_leave(mode);
-    }
-    if (status)
-        copier_pool_close(pool);
-    else
-        *opened = pool;
-    return status;
-}
-
-void copier_pool_close(struct copier_pool *pool)
-{
-    CUstreamCaptureMode mode;
-    struct error ignored;
-    if (pool->pinned && !gpu_enter(pool->gpu, &mode, &ignored)) {
-        for (struct copier *copier = pool->copiers; copier < pool->copiers + pool->count;
-             copier++) {
-            if (copier->mark)
-                cuda.cuEventDestroy_v2(copier->mark);
-            if (copier->stream)
-                cuda.cuStreamDestroy_v2(copier->stream);
-        }
-        cuda.cuMemFreeHost(pool->pinned);
-        gpu_leave(mode);
-    }
-    pthread_cond_destroy(&pool->returned);
-    pthread_mutex_destroy(&pool->lock);
-    free(pool);
-}
-
-struct copier *copier_take(struct copier_pool *pool, uint64_t ticket, struct error *error)
-{
-    CUstreamCaptureMode mode;
-    if (gpu_enter(pool->gpu, &mode, error))
+    struct copier *copier = calloc(1, sizeof *copier + count * sizeof *copier->copies);
+    if (!copier) {
+        error_no_memory(error);
         return NULL;
-    pthread_mutex_lock(&pool->lock);
-    while (list_empty(&pool->idle))
-        pthread_cond_wait(&pool->returned, &pool->lock);
-    struct copier *copier = LIST_FRONT(&pool->idle, struct copier, in_pool);
-    LIST_EACH (kept, &pool->idle, struct copier, in_pool)
-        if (kept->ticket == ticket)
-            copier = kept;
-    if (copier->ticket != ticket)
-        copier->ticket = ++pool->tickets;
-    list_remove(&copier->in_pool);
-    pthread_mutex_unlock(&pool->lock);
-    copier->mode = mode;
-    copier->result = CUDA_SUCCESS;
-    return copier;
-}
-
-pyxfer_status copier_return(struct copier *copier, bool keep, struct error *error)
-{
-    struct copier_pool *pool = copier->pool;
-    copier_finish(copier);
-    pyxfer_status status = cuda_check(copier->result, "copy on the GPU", error);
-    gpu_leave(copier->mode);
-    pthread_mutex_lock(&pool->lock);
-    list_append(keep ? &pool->idle : pool->idle.next, &copier->in_pool);
-    pthread_cond_signal(&pool->returned);
-    pthread_mutex_unlock(&pool->lock);
-    return status;
-}
-
-static void note(struct copier *copier, CUresult result)
-{
-    if (copier->result == CUDA_SUCCESS)
-        copier->result = result;
-}
-
-/* Returns false if the run is left to the kernel. */
-static bool use_copy_engine(struct copier *copier, struct move run)
-{
-    copier->running = true;
-    CUresult result = cuda.cuMemcpyAsync(run.to, run.from, run.bytes, copier->stream);
-    /* It refuses more than the kernel does, such as a run from one allocation into the next. */
-    if (result != CUDA_SUCCESS && copier->pool->kernel)
-        return false;
-    note(copier, result);
-    return true;
-}
-
-void copier_add(struct copier *copier, CUdeviceptr to, CUdeviceptr from, size_t bytes)
-{
-    uintptr_t buffer = (uintptr_t)copier->buffer;
-    bool staged = to - buffer < COPIER_BUFFER_BYTES || from - buffer < COPIER_BUFFER_BYTES;
-    if ((!copier->pool->kernel || bytes >= (staged ? LARGE_STAGED_RUN : LARGE_RUN)) &&
-        use_copy_engine(copier, (struct move){to, from, bytes}))
-        return;
-    for (size_t at = 0; at < bytes; at += MOVE_BYTES) {
-        if (copier->listed == MAX_MOVES)
-            copier_finish(copier);
-        copier->moves[copier->listed++] =
-            (struct move){to + at, from + at, MIN(bytes - at, MOVE_BYTES)};
     }
+    copier->gpu = gpu;
+    copier->settings = settings;
+    copier->log = log;
+    copier->count = count;
+    pthread_mutex_init(&copier->lock, NULL);
+    list_init(&copier->idle);
+    list_init(&copier->line);
+    if (!thread_start(&copier->thread, "pyxfer-copier", run, copier, error))
+        return copier;
+    free(copier);
+    return NULL;
 }
 
-void copier_launch(struct copier *copier)
+void copier_close(struct copier *copier)
 {
-    const struct move *moves = copier->moves + copier->launched;
-    uint32_t count = copier->listed - copier->launched;
-    copier->launched = copier->listed;
-    /* A lone copy is quicker without a kernel. */
-    if (count == 0 || (count == 1 && use_copy_engine(copier, *moves)))
+    copier->is_closing = true;
+    copier_wake(copier);
+    pthread_join(copier->thread, NULL);
+    pthread_mutex_destroy(&copier->lock);
+    free(copier);
+}
+
+pyxfer_status copier_wait_ready(struct copier *copier, struct error *error)
+{
+    pthread_mutex_lock(&copier->lock);
+    if (copier->state == COPIER_FAILED) {
+        copier->state = COPIER_PREPARING;
+        copier_wake(copier);
+    }
+    while (copier->state == COPIER_PREPARING) {
+        pthread_mutex_unlock(&copier->lock);
+        futex_wait(&copier->state, COPIER_PREPARING, NEVER);
+        pthread_mutex_lock(&copier->lock);
+    }
+    *error = copier->failure;
+    pthread_mutex_unlock(&copier->lock);
+    return error->status;
+}
+
+void copier_report(const struct copier *copier, struct json *json)
+{
+    if (copier->state != COPIER_READY)
         return;
-    unsigned blocks = MIN(copier->pool->blocks, howmany(count, BLOCK_THREADS / WARP_THREADS));
-    void *arguments[] = {&moves, &count};
-    copier->running = true;
-    note(copier, cuda.cuLaunchKernel(copier->pool->kernel, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0,
-                                     copier->stream, arguments, NULL));
-}
-
-bool copier_is_busy(const struct copier *copier)
-{
-    return copier->running && cuda.cuStreamQuery(copier->stream) == CUDA_ERROR_NOT_READY;
-}
-
-void copier_mark(struct copier *copier)
-{
-    copier_launch(copier);
-    note(copier, cuda.cuEventRecord(copier->mark, copier->stream));
-}
-
-bool copier_reach_mark(struct copier *copier)
-{
-    note(copier, cuda.cuEventSynchronize(copier->mark));
-    return copier->result == CUDA_SUCCESS;
-}
-
-bool copier_finish(struct copier *copier)
-{
-    copier_launch(copier);
-    if (copier->running)
-        note(copier, cuda.cuStreamSynchronize(copier->stream));
-    copier->running = false;
-    copier->launched = copier->listed = 0;
-    return copier->result == CUDA_SUCCESS;
+    json_begin_object(json, NULL);
+    json_uint(json, "ordinal", copier->gpu->ordinal);
+    json_text(json, "copies_by", copier->kernel ? "kernel" : "copy engines");
+    json_text(json, "reason",
+              copier->kernel ? "it passed its self-test" : copier->no_kernel.message);
+    json_end_object(json);
 }

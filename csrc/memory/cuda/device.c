@@ -12,8 +12,8 @@ struct devices {
     const struct settings *settings;
     struct log *log;
     struct watcher watcher;
-    pthread_mutex_t preparing;
-    struct copier_pool *_Atomic pools[MAX_GPUS];
+    pthread_mutex_t opening;
+    struct copier *_Atomic copiers[MAX_GPUS];
 };
 
 struct devices *devices_open(const struct settings *settings, struct log *log)
@@ -24,7 +24,7 @@ struct devices *devices_open(const struct settings *settings, struct log *log)
     devices->settings = settings;
     devices->log = log;
     watcher_init(&devices->watcher);
-    pthread_mutex_init(&devices->preparing, NULL);
+    pthread_mutex_init(&devices->opening, NULL);
     return devices;
 }
 
@@ -32,9 +32,9 @@ void devices_close(struct devices *devices)
 {
     watcher_close(&devices->watcher);
     for (size_t ordinal = 0; ordinal < MAX_GPUS; ordinal++)
-        if (devices->pools[ordinal])
-            copier_pool_close(devices->pools[ordinal]);
-    pthread_mutex_destroy(&devices->preparing);
+        if (devices->copiers[ordinal])
+            copier_close(devices->copiers[ordinal]);
+    pthread_mutex_destroy(&devices->opening);
     free(devices);
 }
 
@@ -90,36 +90,42 @@ int device_ordinal(const struct place *place)
     return gpu ? (int)gpu->ordinal : -1;
 }
 
-static struct copier_pool *find_pool(struct devices *devices, const struct place *place,
-                                     struct error *error)
+struct copier *device_copier(struct devices *devices, const struct place *place,
+                             struct error *error)
 {
     struct gpu *gpu = gpu_in(place);
     if (!gpu) {
         error_set(error, PYXFER_DEVICE_ERROR, "the CUDA driver has shut down in this process");
         return NULL;
     }
-    struct copier_pool *pool = devices->pools[gpu->ordinal];
-    if (pool)
-        return pool;
-    pthread_mutex_lock(&devices->preparing);
-    pool = devices->pools[gpu->ordinal];
-    if (!pool && !copier_pool_open(gpu, devices->settings, devices->log, &pool, error))
-        devices->pools[gpu->ordinal] = pool;
-    pthread_mutex_unlock(&devices->preparing);
-    return pool;
+    struct copier *_Atomic *copier = &devices->copiers[gpu->ordinal];
+    if (*copier)
+        return *copier;
+    pthread_mutex_lock(&devices->opening);
+    if (!*copier)
+        *copier = copier_open(gpu, devices->settings, devices->log, error);
+    pthread_mutex_unlock(&devices->opening);
+    return *copier;
 }
 
-pyxfer_status device_prepare(struct devices *devices, const struct place *place,
-                             struct error *error)
+const struct gpu *device_only_gpu(const struct devices *devices)
 {
-    return find_pool(devices, place, error) ? PYXFER_OK : error->status;
+    const struct gpu *only = NULL;
+    for (size_t ordinal = 0; ordinal < MAX_GPUS; ordinal++) {
+        if (devices->copiers[ordinal] && only)
+            return NULL;
+        only = devices->copiers[ordinal] ? gpu_at(ordinal) : only;
+    }
+    return only;
 }
 
-struct copier *device_take_copier(struct devices *devices, const struct place *place,
-                                  uint64_t ticket, struct error *error)
+void devices_report(const struct devices *devices, struct json *json)
 {
-    struct copier_pool *pool = find_pool(devices, place, error);
-    return pool ? copier_take(pool, ticket, error) : NULL;
+    json_begin_array(json, "gpus");
+    for (size_t ordinal = 0; ordinal < MAX_GPUS; ordinal++)
+        if (devices->copiers[ordinal])
+            copier_report(devices->copiers[ordinal], json);
+    json_end_array(json);
 }
 
 pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
@@ -133,21 +139,30 @@ pyxfer_status device_after(struct devices *devices, const struct place *place, b
                        (void *)(uintptr_t)handle, ready, argument, error);
 }
 
-void device_admit(const struct memory *memory)
+pyxfer_status device_attach(struct devices *devices, struct memory *memory, struct error *error)
 {
+    struct copier *copier = device_copier(devices, &memory->place, error);
     CUstreamCaptureMode mode;
-    struct error ignored;
-    if (gpu_enter(gpu_in(&memory->place), &mode, &ignored))
-        return;
-    unsigned yes = 1, flags = 0;
-    CUresult result = cuda.cuPointerSetAttribute(&yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                                                 (uintptr_t)memory->address);
-    /* For memory from the virtual-memory API there is only a flag for the whole context. Setting it
-     * waits for every launch that another thread is in the middle of, so that is done once. */
-    if (result == CUDA_ERROR_NOT_SUPPORTED && cuda.cuCtxSetFlags &&
-        cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS && !(flags & CU_CTX_SYNC_MEMOPS))
-        cuda.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+    if (!copier || copier_wait_ready(copier, error) || gpu_enter(copier->gpu, &mode, error))
+        return error->status;
+    /* The driver refuses this for memory from the virtual-memory API. */
+    cuda.cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                               (uintptr_t)memory->address);
     gpu_leave(mode);
+    memory->pages =
+        pages_open(copier->gpu, (uintptr_t)memory->address, memory->length, false, error);
+    return memory->pages ? PYXFER_OK : error->status;
+}
+
+void device_detach(struct memory *memory)
+{
+    pages_release(memory->pages);
+    memory->pages = NULL;
+}
+
+bool device_is_remappable(const struct memory *memory)
+{
+    return memory->pages && memory->pages->is_remappable;
 }
 
 pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
@@ -202,7 +217,7 @@ bool device_needs_flush(const struct place *place)
 pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error)
 {
     for (unsigned ordinal = 0; ordinal < MAX_GPUS; ordinal++) {
-        if (!devices->pools[ordinal] || !gpu_at(ordinal)->needs_flush)
+        if (!devices->copiers[ordinal] || !gpu_at(ordinal)->needs_flush)
             continue;
         CUstreamCaptureMode mode;
         if (gpu_enter(gpu_at(ordinal), &mode, error))

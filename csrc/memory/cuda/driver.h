@@ -22,11 +22,12 @@ typedef struct CUuuid_st {
 typedef struct CUipcMemHandle_st {
     char reserved[64];
 } CUipcMemHandle;
+typedef struct CUmemLocation_st {
+    unsigned type;
+    int id;
+} CUmemLocation;
 typedef struct CUmemAccessDesc_st {
-    struct {
-        unsigned type;
-        int id;
-    } location;
+    CUmemLocation location;
     unsigned flags;
 } CUmemAccessDesc;
 #endif
@@ -92,7 +93,6 @@ enum { CUDA_CONSTANTS(ENUMERATE) };
     X(cuEventDestroy_v2, CUevent)                                                                  \
     X(cuEventQuery, CUevent)                                                                       \
     X(cuEventRecord, CUevent, CUstream)                                                            \
-    X(cuEventSynchronize, CUevent)                                                                 \
     X(cuFlushGPUDirectRDMAWrites, CUflushGPUDirectRDMAWritesTarget,                                \
       CUflushGPUDirectRDMAWritesScope)                                                             \
     X(cuGetErrorName, CUresult, const char **)                                                     \
@@ -106,6 +106,7 @@ enum { CUDA_CONSTANTS(ENUMERATE) };
     X(cuMemExportToShareableHandle, void *, CUmemGenericAllocationHandle,                          \
       CUmemAllocationHandleType, unsigned long long)                                               \
     X(cuMemFreeHost, void *)                                                                       \
+    X(cuMemGetAccess, unsigned long long *, const CUmemLocation *, CUdeviceptr)                    \
     X(cuMemGetAddressRange_v2, CUdeviceptr *, size_t *, CUdeviceptr)                               \
     X(cuMemGetHandleForAddressRange, void *, CUdeviceptr, size_t, CUmemRangeHandleType,            \
       unsigned long long)                                                                          \
@@ -127,7 +128,6 @@ enum { CUDA_CONSTANTS(ENUMERATE) };
     X(cuStreamGetCtx, CUstream, CUcontext *)                                                       \
     X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                                      \
     X(cuStreamQuery, CUstream)                                                                     \
-    X(cuStreamSynchronize, CUstream)                                                               \
     X(cuStreamWaitEvent, CUstream, CUevent, unsigned)                                              \
     X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)
 

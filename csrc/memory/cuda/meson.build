@@ -1,1 +1,12 @@
-c_sources += files('copier.c', 'device.c', 'driver.c', 'gpu.c', 'share.c', 'watcher.c')
+c_sources += files(
+  'copier.c',
+  'copy.c',
+  'device.c',
+  'driver.c',
+  'gpu.c',
+  'launch.c',
+  'pages.c',
+  'self_test.c',
+  'share.c',
+  'watcher.c',
+)

@@ -1,6 +1,5 @@
 #include "memory/cuda/share.h"
 
-#include <string.h>
 #include <unistd.h>
 
 #define MAP_ACTION "map the peer's GPU memory"
@@ -27,20 +26,19 @@ pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd
     return cuda_check(result, "export the memory to other processes", error);
 }
 
-pyxfer_status share_export(const struct memory *memory, struct share *share, struct error *error)
+pyxfer_status share_export(struct gpu *gpu, CUdeviceptr start, uint64_t length, struct share *share,
+                           struct error *error)
 {
     CUstreamCaptureMode mode;
-    if (gpu_enter(gpu_in(&memory->place), &mode, error))
+    if (gpu_enter(gpu, &mode, error))
         return error->status;
-    CUdeviceptr start = (uintptr_t)memory->address, first = 0, last = 0;
+    CUdeviceptr first = 0, last = 0;
     size_t size = 0;
     CUresult result = cuda.cuMemGetAddressRange_v2(&first, &size, start);
     if (result == CUDA_SUCCESS)
-        result = cuda.cuMemGetAddressRange_v2(&last, &size, start + memory->length - 1);
-    *share = (struct share){.base = first,
-                            .span = last + size - first,
-                            .offset = start - first,
-                            .length = memory->length};
+        result = cuda.cuMemGetAddressRange_v2(&last, &size, start + length - 1);
+    *share = (struct share){
+        .base = first, .span = last + size - first, .offset = start - first, .length = length};
     bool has_handle =
         result == CUDA_SUCCESS && cuda.cuIpcGetMemHandle(&share->handle, first) == CUDA_SUCCESS;
     gpu_leave(mode);
@@ -59,17 +57,6 @@ pyxfer_status share_export(const struct memory *memory, struct share *share, str
         return error->status;
     close(fd);
     return PYXFER_OK;
-}
-
-void share_take_sample(struct share *share, struct copier *copier, struct iovec span)
-{
-    struct sample *sample = &share->sample;
-    sample->offset = (uintptr_t)span.iov_base - share->base - share->offset;
-    sample->length = MIN(span.iov_len, sizeof sample->bytes);
-    copier_add(copier, (uintptr_t)copier->buffer, (uintptr_t)span.iov_base, sample->length);
-    copier_finish(copier);
-    memcpy(sample->bytes, copier->buffer, sample->length);
-    memcpy(sample->uuid, copier->gpu->place.uuid, sizeof sample->uuid);
 }
 
 bool import_is_whole(const struct import *import)
@@ -146,37 +133,20 @@ static CUresult open_span(const struct import *import, const struct gpu *gpu, CU
     }
 }
 
-pyxfer_status import_address(struct import *import, const struct gpu *gpu, CUdeviceptr *address,
+pyxfer_status import_address(struct import *import, struct gpu *gpu, CUdeviceptr *address,
                              struct error *error)
 {
-    CUdeviceptr span = import->spans[gpu->ordinal];
-    if (!span && cuda_check(open_span(import, gpu, &span), MAP_ACTION, error))
+    CUstreamCaptureMode mode;
+    if (gpu_enter(gpu, &mode, error))
+        return error->status;
+    CUdeviceptr span = 0;
+    CUresult result = open_span(import, gpu, &span);
+    gpu_leave(mode);
+    if (cuda_check(result, MAP_ACTION, error))
         return error->status;
     import->spans[gpu->ordinal] = span;
     *address = span + import->share.offset;
     return PYXFER_OK;
-}
-
-pyxfer_status import_check_sample(const struct import *import, struct copier *copier,
-                                  CUdeviceptr address, struct error *error)
-{
-    const struct sample *sample = &import->share.sample;
-    size_t length = MIN(sample->length, sizeof sample->bytes), half = length / 2;
-    if (!length || !memcmp(sample->uuid, copier->gpu->place.uuid, sizeof sample->uuid))
-        return PYXFER_OK;
-    if (sample->offset > import->share.length || length > import->share.length - sample->offset)
-        return error_set(error, PYXFER_INVALID, "the peer sampled bytes outside its own region");
-    /* In two pieces, so that the kernel reads them. */
-    CUdeviceptr to = (uintptr_t)copier->buffer, from = address + sample->offset;
-    copier_add(copier, to, from, length - half);
-    if (half)
-        copier_add(copier, to + length - half, from + length - half, half);
-    if (copier_finish(copier) && !memcmp(copier->buffer, sample->bytes, length))
-        return PYXFER_OK;
-    return error_set(error, PYXFER_DEVICE_ERROR,
-                     "GPU %s reads wrong bytes from the peer's GPU: check the host's IOMMU and "
-                     "PCIe ACS settings",
-                     copier->gpu->place.pci);
 }
 
 void import_close(struct import *import)

@@ -1,7 +1,7 @@
 /* GPU memory in two processes at once: one exports it, and the other imports it. */
 #pragma once
 
-#include "memory/cuda/copier.h"
+#include "memory/cuda/copy.h"
 
 enum sharing {
     SHARED_BY_HANDLE,  /* cudaMalloc's memory: one IPC handle names the whole allocation */
@@ -26,10 +26,8 @@ struct share {
 };
 
 /* Finds out by trying how memory can be shared. Errors: DEVICE, with the reason. */
-pyxfer_status share_export(const struct memory *memory, struct share *share, struct error *error);
-
-/* Samples the start of a span. A failure shows when the copier is returned. */
-void share_take_sample(struct share *share, struct copier *copier, struct iovec span);
+pyxfer_status share_export(struct gpu *gpu, CUdeviceptr start, uint64_t length, struct share *share,
+                           struct error *error);
 
 /* Exports the chunk that starts `at` bytes into the span, as a descriptor to close(). */
 pyxfer_status share_export_chunk(const struct share *share, uint64_t at, int *fd, uint64_t *bytes,
@@ -48,13 +46,9 @@ struct import {
 pyxfer_status import_chunk(struct import *import, int fd, uint64_t bytes, struct error *error);
 bool import_is_whole(const struct import *import);
 
-/* Gives the address at which `gpu`, which is entered, can read all `share.length` bytes. */
-pyxfer_status import_address(struct import *import, const struct gpu *gpu, CUdeviceptr *address,
+/* Maps it for `gpu`, and gives the address at which that can read all `share.length` bytes. */
+pyxfer_status import_address(struct import *import, struct gpu *gpu, CUdeviceptr *address,
                              struct error *error);
-
-/* Checks that the copier's GPU, if it is another, reads the sample right at `address`. */
-pyxfer_status import_check_sample(const struct import *import, struct copier *copier,
-                                  CUdeviceptr address, struct error *error);
 
 /* No copy may be using it. */
 void import_close(struct import *import);

@@ -1,10 +1,11 @@
 c_sources += files(
-  'ledger.c',
-  'lender.c',
+  'exports.c',
+  'imports.c',
   'note.c',
+  'peer.c',
   'pipe.c',
   'receive.c',
   'send.c',
+  'send_gpu.c',
   'transport.c',
-  '../staging.c',
 )

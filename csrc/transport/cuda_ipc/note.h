@@ -1,19 +1,14 @@
-/* Notes say who maps whose GPU memory. They go over a socket beside each pipe, because they carry
- * descriptors, and because any thread may recall a loan. */
+/* Notes say who maps whose GPU memory. They go over a socket, because they carry descriptors. */
 #pragma once
 
 #include "memory/cuda/share.h"
 
-/* A large region is thousands of chunks, each with its driver calls, and other peers must not wait
- * for them all. */
-#define NOTES_AT_A_TIME 16
-
 enum note_kind {
-    NOTE_LEND,    /* with `share`; `number` records of references were sent before it */
-    NOTE_CHUNK,   /* with a descriptor, and its bytes in `number` */
-    NOTE_RECALL,  /* with the same kind of `number` */
-    NOTE_RETURN,  /* it is unmapped */
-    NOTE_REFUSAL, /* the pipe is closing, and `reason` says what the driver refused */
+    NOTE_EXPORT, /* with `share`; `number` records of references were sent before it */
+    NOTE_CHUNK,  /* with a descriptor, and its bytes in `number` */
+    NOTE_REVOKE, /* with the same kind of `number` */
+    NOTE_UNMAPPED,
+    NOTE_REFUSAL, /* the socket is closing, and `reason` says what the driver refused */
 };
 
 struct note {

@@ -1,87 +1,82 @@
-#include "base/clock.h"
 #include "base/process.h"
 #include "transport/cuda_ipc/records.h"
 #include "transport/stream/ring.h"
 
 #include <stdlib.h>
-#include <sys/epoll.h>
 
-#define TURNS_TO_EMPTY_SOCKET 4 /* of NOTES_AT_A_TIME each */
+static const struct error forgotten = {PYXFER_PEER_LOST, "the connection was closed"};
 
-pyxfer_status ipc_open_ledger(struct ipc_pipe *self, int socket, struct error *error)
+void own_copy_drop(struct own_copy *own)
 {
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    /* Edges suffice, as notes are read until none is left; and room is then told of only once. */
-    struct epoll_event event = {.events = EPOLLIN | EPOLLOUT | EPOLLET};
-    if (getsockopt(self->ring->fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) ||
-        epoll_ctl(self->pipe.fd, EPOLL_CTL_ADD, socket, &event)) {
-        error_from_errno(error, "cannot watch the socket for CUDA IPC");
-        socket_close(socket);
-        return error->status;
-    }
-    return ledger_open(&self->ledger, &self->home->lender, socket, peer.pid, error);
+    if (own->copy)
+        copy_cancel(own->copy);
+    copy_release(own->copy);
+    own->copy = NULL;
+    copy_leave_line(&own->user);
 }
 
-int ipc_catch_up(struct ipc_pipe *self)
+static pid_t pid_of(const struct pipe *ring)
 {
-    if (!self->has_notes)
+    struct ucred peer = {0};
+    getsockopt(ring->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    return peer.pid;
+}
+
+/* The dialler hands over a socket with its first pipe, and later ones only name it. */
+static pyxfer_status find_peer(struct ipc_pipe *self, struct error *error)
+{
+    int socket = ring_take_parcel(self->ring);
+    if (socket >= 0)
+        self->peer =
+            ipc_peer_open(self->home, socket, pid_of(self->ring), self->token, false, error);
+    else if (!(self->peer = ipc_peer_find(self->home, pid_of(self->ring), self->token)))
+        error_set(error, PYXFER_PEER_LOST, "the mappings of an earlier connection are gone");
+    if (!self->peer)
+        return error->status;
+    ipc_send_hello(self);
+    return PYXFER_OK;
+}
+
+int ipc_admit(struct pipe *pipe)
+{
+    struct ipc_pipe *self = ipc_of(pipe);
+    if (self->is_admitted)
         return 0;
-    pyxfer_status status = ledger_exchange(&self->ledger, &self->pipe.error);
-    self->has_notes = status == PYXFER_PENDING;
-    if (status && !self->has_notes)
+    if (!self->peer && find_peer(self, &pipe->error))
         return -1;
-    return ledger_settle(&self->ledger, self->records_done, &self->pipe.error) ? -1 : 0;
+    self->peer->records_done = self->records_done;
+    self->is_admitted = !ipc_peer_add_pipe(self->peer, &pipe->error);
+    return self->is_admitted && ipc_flush(pipe) >= 0 ? 0 : -1;
 }
 
 static int ipc_sleep(struct pipe *pipe, bool sending)
 {
     struct ipc_pipe *self = ipc_of(pipe);
-    if (self->has_notes || ipc_has_input(self))
+    if (ipc_has_input(self))
         return 0;
-    /* While a loan waits for its socket, room in the ring is no news. */
-    bool waits_for_ledger = !self->ledger.account || self->ledger.account->blocked;
-    int events =
-        self->ring->ops->sleep(self->ring, self->output.length || (sending && !waits_for_ledger));
+    int events = self->ring->ops->sleep(self->ring, self->output.length || sending);
     return events < 0 ? ipc_ring_failed(self) : events;
 }
 
 static int ipc_wake(struct pipe *pipe, bool signalled)
 {
     struct ipc_pipe *self = ipc_of(pipe);
-    struct epoll_event events[2];
-    bool ring_signalled = false;
-    for (int count = signalled ? epoll_wait(pipe->fd, events, LENGTH(events), 0) : 0; count > 0;)
-        *(events[--count].data.ptr ? &ring_signalled : &self->has_notes) = true;
-    if (self->ring->ops->wake(self->ring, ring_signalled) < 0)
-        return ipc_ring_failed(self);
-    return ipc_catch_up(self);
-}
-
-/* The core may hear of a refusal on another rail, and close this one with the note unread. */
-static void remember_refusal(struct ipc_pipe *self)
-{
-    struct error why = self->pipe.error;
-    pyxfer_status status = why.status == PYXFER_DEVICE_ERROR ? PYXFER_DEVICE_ERROR : PYXFER_PENDING;
-    for (unsigned turn = 0; turn < TURNS_TO_EMPTY_SOCKET && status == PYXFER_PENDING; turn++)
-        status = ledger_exchange(&self->ledger, &why);
-    if (status != PYXFER_DEVICE_ERROR)
-        return;
-    pthread_mutex_lock(&self->home->lender.lock);
-    *self->refusal = (struct refusal){clock_now(), why};
-    pthread_mutex_unlock(&self->home->lender.lock);
+    return self->ring->ops->wake(self->ring, signalled) < 0 ? ipc_ring_failed(self) : 0;
 }
 
 static void ipc_close(struct pipe *pipe)
 {
     struct ipc_pipe *self = ipc_of(pipe);
-    if (self->refusal)
-        remember_refusal(self);
-    /* In this order, so that the peer learns the reason before it sees the ring close. */
-    if (self->ledger.account)
-        ledger_close(&self->ledger, &pipe->error);
+    own_copy_drop(&self->outgoing);
+    own_copy_drop(&self->incoming);
+    ipc_drop_source(self);
+    if (self->peer && (pipe->error.status == PYXFER_DEVICE_ERROR || !self->peer->is_started))
+        ipc_peer_end(self->peer, pipe->error.status ? &pipe->error : &forgotten);
+    if (self->is_admitted)
+        ipc_peer_remove_pipe(self->peer);
+    if (self->peer)
+        ipc_peer_release(self->peer);
     self->ring->ops->close(self->ring);
-    socket_close(pipe->fd);
     writer_free(&self->output);
     free(self);
 }
@@ -93,10 +88,13 @@ static const struct pipe_ops ipc_ops = {
     .sleep = ipc_sleep,
     .wake = ipc_wake,
     .close = ipc_close,
+    .admit = ipc_admit,
+    .send_gpu = ipc_send_gpu,
+    .receive_gpu = ipc_receive_gpu,
 };
 
 /* Takes the ring, even on failure. */
-static struct ipc_pipe *wrap(struct pipe_home *home, struct pipe *ring, struct error *error)
+static struct ipc_pipe *wrap(struct ipc_home *home, struct pipe *ring, struct error *error)
 {
     struct ipc_pipe *self = calloc(1, sizeof *self);
     if (!self) {
@@ -105,46 +103,85 @@ static struct ipc_pipe *wrap(struct pipe_home *home, struct pipe *ring, struct e
         return NULL;
     }
     self->pipe = (struct pipe){.ops = &ipc_ops,
-                               .fd = socket_own(epoll_create1(EPOLL_CLOEXEC)),
+                               .fd = ring->fd,
                                .numa_node = -1,
                                .local_name = "gpu",
                                .remote_name = "gpu"};
     self->home = home;
     self->ring = ring;
     self->input.rest.data = self->input_buffer;
-    struct epoll_event event = {.events = EPOLLIN, .data.ptr = ring};
-    if (self->pipe.fd >= 0 && !epoll_ctl(self->pipe.fd, EPOLL_CTL_ADD, ring->fd, &event))
-        return self;
-    error_from_errno(error, "cannot watch the ring for CUDA IPC");
-    ipc_close(&self->pipe);
-    return NULL;
+    return self;
 }
 
-pyxfer_status ipc_dial(struct pipe_home *home, const char *name, struct refusal *refusal,
-                       struct pipe **pipe, struct error *error)
+static void drop_peer(struct ipc_destination *destination)
+{
+    if (!destination->peer)
+        return;
+    ipc_peer_end(destination->peer, &forgotten);
+    ipc_peer_release(destination->peer);
+    destination->peer = NULL;
+}
+
+void ipc_forget_destination(struct ipc_home *home, struct ipc_destination *destination)
+{
+    drop_peer(destination);
+    pthread_mutex_lock(&home->lock);
+    LIST_EACH (peer, &home->peers, struct ipc_peer, in_home)
+        if (peer->refusal == &destination->refusal)
+            peer->refusal = NULL;
+    pthread_mutex_unlock(&home->lock);
+}
+
+/* Gives the destination a new peer, which the caller holds too. */
+static pyxfer_status dial_first(struct ipc_home *home, struct ipc_destination *destination,
+                                struct pipe **ring, struct error *error)
 {
     int ends[2];
+    uint64_t token = 0;
+    if (destination->keeps_mappings && random_fill(&token, sizeof token, error))
+        return error->status;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
         return error_from_errno(error, "cannot make a socket for CUDA IPC");
     socket_own(ends[0]);
-    struct pipe *ring = NULL;
-    pyxfer_status status = ring_dial(name, socket_own(ends[1]), &ring, error);
+    pyxfer_status status = ring_dial(destination->name, socket_own(ends[1]), ring, error);
     socket_close(ends[1]);
+    if (status) {
+        socket_close(ends[0]);
+        return status;
+    }
+    if (!(destination->peer = ipc_peer_open(home, ends[0], pid_of(*ring), token, true, error))) {
+        (*ring)->ops->close(*ring);
+        return error->status;
+    }
+    pthread_mutex_lock(&home->lock);
+    destination->peer->refusal = &destination->refusal;
+    destination->peer->references++;
+    pthread_mutex_unlock(&home->lock);
+    return PYXFER_OK;
+}
+
+pyxfer_status ipc_dial(struct ipc_home *home, struct ipc_destination *destination,
+                       struct pipe **pipe, struct error *error)
+{
+    struct pipe *ring = NULL;
+    if (destination->peer && !ipc_peer_try_hold(destination->peer))
+        drop_peer(destination);
+    pyxfer_status status = destination->peer ? ring_dial(destination->name, -1, &ring, error)
+                                             : dial_first(home, destination, &ring, error);
     struct ipc_pipe *self = status ? NULL : wrap(home, ring, error);
     if (!self) {
-        socket_close(ends[0]);
+        if (destination->peer)
+            ipc_peer_release(destination->peer);
+        drop_peer(destination);
         return error->status;
     }
-    if (ipc_open_ledger(self, ends[0], error)) {
-        ipc_close(&self->pipe);
-        return error->status;
-    }
-    self->refusal = refusal;
+    self->peer = destination->peer;
+    ipc_send_hello(self);
     *pipe = &self->pipe;
     return PYXFER_OK;
 }
 
-pyxfer_status ipc_accept(struct pipe_home *home, int listener, struct pipe **pipe,
+pyxfer_status ipc_accept(struct ipc_home *home, int listener, struct pipe **pipe,
                          struct error *error)
 {
     pyxfer_status status = ring_accept(listener, pipe, error);

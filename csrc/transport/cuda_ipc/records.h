@@ -2,15 +2,19 @@
  * byte order: send.c writes them, and receive.c reads them. */
 #pragma once
 
-#include "transport/cuda_ipc/ledger.h"
 #include "transport/cuda_ipc/pipe.h"
+#include "transport/staging.h"
 
 #define INPUT_BYTES (64 * KIB)
 
+/* Those from RECORD_OFFSETS on are only for a peer that keeps mappings. */
 enum record_kind {
     RECORD_BYTES,      /* `count` host bytes follow */
-    RECORD_FILLER,     /* stands for `count` bytes that were withdrawn; nothing follows */
+    RECORD_FILLER,     /* stands for `count` bytes that were revoked; nothing follows */
     RECORD_REFERENCES, /* `count` references to `region` follow */
+    RECORD_OFFSETS,    /* the same, but one length follows, and then `count` offsets */
+    RECORD_HELLO,  /* `region` is the token, and `count` - 1 records of references came before */
+    RECORD_SAMPLE, /* a sample follows, for the next record; `count` is 1 */
 };
 
 struct record {
@@ -21,20 +25,37 @@ struct reference {
     uint64_t offset, bytes;
 };
 
+/* A copy that the pipe makes for itself. */
+struct own_copy {
+    struct copy_user user;
+    struct copy *copy;
+};
+
 struct ipc_pipe {
     struct pipe pipe;
-    struct pipe_home *home;
+    struct ipc_home *home;
     struct pipe *ring;
-    struct ledger ledger;    /* not open until the acceptor has its socket */
-    struct refusal *refusal; /* NULL for the acceptor */
-    bool has_notes;          /* the ledger has more to read */
+    struct ipc_peer *peer; /* the acceptor has none until it is admitted */
+    bool is_admitted;
+    uint64_t token; /* that the dialler has named */
 
     struct writer output;
     size_t output_sent;
+    /* What has been done for the slice that is about to be sent. */
+    struct own_copy outgoing;
+    struct preparation {
+        bool has_begun, is_sampling, has_sample, needs_check;
+        struct sample sample;
+        struct piece_cursor unchecked;
+    } preparation;
 
     struct record record;       /* what is left of the one being received */
-    struct reference reference; /* likewise */
-    uint64_t records_done;      /* of references */
+    uint64_t length;            /* of its pieces, for RECORD_OFFSETS */
+    struct reference reference; /* what is left of the one being received */
+    struct imported *source;    /* of the record, which is one of its users */
+    struct sample sample;       /* to compare before the record is read, unless its length is 0 */
+    struct own_copy incoming;
+    uint64_t records_done; /* of references */
     struct reader input;
     uint8_t input_buffer[INPUT_BYTES];
 };
@@ -50,16 +71,22 @@ static inline int ipc_ring_failed(struct ipc_pipe *self)
     return -1;
 }
 
-/* Takes `socket`, even on failure. */
-pyxfer_status ipc_open_ledger(struct ipc_pipe *self, int socket, struct error *error);
-
-/* Acts on some of the notes that are waiting, if any. Returns -1 on failure. */
-int ipc_catch_up(struct ipc_pipe *self);
+void own_copy_drop(struct own_copy *own);
+/* Adds a record, and returns the room for what follows it; NULL if there is no memory. */
+uint8_t *ipc_add_record(struct ipc_pipe *self, struct record record, size_t following);
+/* Returns 1 if the output takes more, 0, or -1. */
+int ipc_make_room(struct ipc_pipe *self);
+void ipc_send_hello(struct ipc_pipe *self);
+void ipc_drop_source(struct ipc_pipe *self);
 
 /* As in struct pipe_ops. */
+int ipc_admit(struct pipe *pipe);
 ssize_t ipc_send(struct pipe *pipe, struct spans *spans);
+int ipc_send_gpu(struct pipe *pipe, struct bytes frame, const struct piece_cursor *pieces,
+                 struct error *refusal);
 int ipc_flush(struct pipe *pipe);
 ssize_t ipc_receive(struct pipe *pipe, struct spans *spans);
+ssize_t ipc_receive_gpu(struct pipe *pipe, struct gpu_intake *intake);
 
-/* Whether ipc_receive() could go on without more from the ring. */
+/* Whether receiving could go on without more from the ring. */
 bool ipc_has_input(const struct ipc_pipe *self);

@@ -13,26 +13,26 @@
 /* After a driver refuses a peer's memory, that peer's transfers are staged for this long. */
 #define REFUSAL_LASTS (60 * SECOND)
 
-enum { RING_LISTENER, ORPHANS, LISTENERS };
+/* Follows the offer of a release whose pipes take all kinds of record. */
+#define KEEPS_MAPPINGS 1
 
 struct ipc {
     struct transport transport;
-    struct pipe_home home;
+    struct ipc_home home;
     char name[RENDEZVOUS_NAME_SIZE];
-    _Atomic uint64_t exports;
     _Atomic bool has_warned;
 };
 
 struct ipc_plan {
     struct plan plan;
     struct path path;
-    char name[RENDEZVOUS_NAME_SIZE];
+    struct ipc_home *home;
+    struct ipc_destination destination;
     bool same_process;
-    struct refusal refusal;
 };
 
 struct attachment {
-    struct lendable lendable; /* first, as pipes take an attachment for one */
+    struct shared_region region; /* first, as pipes take an attachment for one */
     char route[];
 };
 
@@ -64,16 +64,12 @@ static pyxfer_status ipc_open(const struct transport_context *context, struct tr
     struct ipc *ipc = calloc(1, sizeof *ipc);
     if (!ipc)
         return error_no_memory(error);
-    ipc->transport = (struct transport){
-        .ops = &cuda_ipc_transport, .context = *context, .listener_count = LISTENERS};
-    ipc->home = (struct pipe_home){.devices = context->devices, .slot = context->slot};
-    if (!lender_open(&ipc->home.lender, error)) {
-        ipc->transport.listeners[ORPHANS] = ipc->home.lender.orphans;
-        if (!rendezvous_listen(ipc->name, &ipc->transport.listeners[RING_LISTENER], error)) {
-            *transport = &ipc->transport;
-            return PYXFER_OK;
-        }
-        lender_close(&ipc->home.lender);
+    ipc->transport =
+        (struct transport){.ops = &cuda_ipc_transport, .context = *context, .listener_count = 1};
+    home_init(&ipc->home, context->devices, context->slot);
+    if (!rendezvous_listen(ipc->name, ipc->transport.listeners, error)) {
+        *transport = &ipc->transport;
+        return PYXFER_OK;
     }
     free(ipc);
     return error->status;
@@ -81,8 +77,8 @@ static pyxfer_status ipc_open(const struct transport_context *context, struct tr
 
 static void ipc_close(struct transport *transport)
 {
-    socket_close(transport->listeners[RING_LISTENER]);
-    lender_close(&ipc_of(transport)->home.lender);
+    socket_close(transport->listeners[0]);
+    home_close(&ipc_of(transport)->home);
     free(ipc_of(transport));
 }
 
@@ -90,24 +86,27 @@ static void ipc_offer(struct transport *transport, struct writer *offer)
 {
     put_u64(offer, process_token());
     rendezvous_write_offer(ipc_of(transport)->name, offer);
+    put_u8(offer, KEEPS_MAPPINGS);
 }
 
 static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
                               const struct sockaddr_storage *dialled, struct plan **planned,
                               struct error *error)
 {
-    (void)transport, (void)dialled;
+    (void)dialled;
     struct ipc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return error_no_memory(error);
     struct reader reader = reader_of(offer);
     *plan = (struct ipc_plan){.plan = {1, &plan->path},
                               .path = {.variants = 1, .local_name = "gpu", .remote_name = "gpu"},
+                              .home = &ipc_of(transport)->home,
                               .same_process = get_u64(&reader) == process_token()};
-    if (rendezvous_read_offer(&reader, plan->name, error)) {
+    if (rendezvous_read_offer(&reader, plan->destination.name, error)) {
         free(plan);
         return error->status;
     }
+    plan->destination.keeps_mappings = get_u8(&reader) & KEEPS_MAPPINGS;
     *planned = &plan->plan;
     return PYXFER_OK;
 }
@@ -119,6 +118,7 @@ static struct ipc_plan *plan_of(const struct plan *plan)
 
 static void ipc_forget(struct plan *plan)
 {
+    ipc_forget_destination(plan_of(plan)->home, &plan_of(plan)->destination);
     free(plan_of(plan));
 }
 
@@ -150,28 +150,23 @@ static pyxfer_status ipc_dial_path(struct transport *transport, const struct pla
                                    struct error *error)
 {
     (void)path, (void)variant;
-    struct pipe_home *home = &ipc_of(transport)->home;
-    pthread_mutex_lock(&home->lender.lock);
-    struct refusal refusal = plan_of(plan)->refusal;
-    pthread_mutex_unlock(&home->lender.lock);
+    struct ipc_home *home = &ipc_of(transport)->home;
+    pthread_mutex_lock(&home->lock);
+    struct refusal refusal = plan_of(plan)->destination.refusal;
+    pthread_mutex_unlock(&home->lock);
     if (refusal.error.status && clock_now() - refusal.time < REFUSAL_LASTS)
         return error_set(
             error, PYXFER_NO_PATH,
             "%s. CUDA IPC needs GPUs with peer access, best both visible to both processes, and "
             "containers that share their IPC and PID namespaces",
             refusal.error.message);
-    return ipc_dial(home, plan_of(plan)->name, &plan_of(plan)->refusal, pipe, error);
+    return ipc_dial(home, &plan_of(plan)->destination, pipe, error);
 }
 
 static pyxfer_status ipc_attend(struct transport *transport, int fd, struct pipe **pipe,
                                 struct error *error)
 {
-    struct pipe_home *home = &ipc_of(transport)->home;
-    if (fd == transport->listeners[RING_LISTENER])
-        return ipc_accept(home, fd, pipe, error);
-    lender_reap(&home->lender);
-    *pipe = NULL;
-    return PYXFER_OK;
+    return ipc_accept(&ipc_of(transport)->home, fd, pipe, error);
 }
 
 /* A refusal is never fatal: the memory is then staged. */
@@ -181,14 +176,20 @@ static pyxfer_status ipc_attach(struct transport *transport, struct memory *memo
     if (memory->place.kind != PYXFER_CUDA_MEMORY)
         return PYXFER_OK;
     struct ipc *ipc = ipc_of(transport);
-    struct lendable lendable = {.id = ++ipc->exports};
+    struct shared_region region = {.id = ++ipc->home.last_id,
+                                   .gpu = gpu_in(&memory->place),
+                                   .address = (uintptr_t)memory->address,
+                                   .length = memory->length,
+                                   .is_readable = memory->access & PYXFER_REMOTE_READ};
+    struct share share;
     struct error refusal;
     char route[2 * sizeof refusal.message];
-    memory->place.shareable = !share_export(memory, &lendable.share, &refusal);
+    memory->place.shareable =
+        !share_export(region.gpu, region.address, region.length, &share, &refusal);
     if (memory->place.shareable) {
         snprintf(route, sizeof route, "CUDA IPC, by %s",
-                 lendable.share.sharing == SHARED_BY_HANDLE ? "the allocation's handle"
-                                                            : "a file descriptor for each chunk");
+                 share.sharing == SHARED_BY_HANDLE ? "the allocation's handle"
+                                                   : "a file descriptor for each chunk");
     } else {
         const char *remedy = device_allocator_remedy(memory->address);
         snprintf(route, sizeof route, "staged through pinned host memory: %s%s%s", refusal.message,
@@ -201,9 +202,11 @@ static pyxfer_status ipc_attach(struct transport *transport, struct memory *memo
     struct attachment *attachment = malloc(sizeof *attachment + size);
     if (!attachment)
         return error_no_memory(error);
-    attachment->lendable = lendable;
+    attachment->region = region;
     memcpy(attachment->route, route, size);
     memory->attachments[transport->context.slot] = attachment;
+    if (memory->place.shareable)
+        exports_add_region(&ipc->home, &attachment->region);
     return PYXFER_OK;
 }
 
@@ -213,14 +216,16 @@ static pyxfer_status ipc_detach(struct transport *transport, struct memory *memo
     struct attachment *attachment = memory->attachments[transport->context.slot];
     if (!attachment)
         return PYXFER_OK;
-    uint64_t id = attachment->lendable.id;
+    pyxfer_status status = PYXFER_OK;
+    if (memory->place.shareable)
+        status = exports_remove_region(&ipc_of(transport)->home, &attachment->region,
+                                       transport->context.settings->gpu_unmap_timeout, error);
     memory->attachments[transport->context.slot] = NULL;
     free(attachment);
-    return lender_recall(&ipc_of(transport)->home.lender, id,
-                         transport->context.settings->gpu_unmap_timeout, error);
+    return status;
 }
 
-/* Peers get a region's handles only with a transfer that they were allowed. */
+/* Handles go by notes, and only to peers that use this transport. */
 static void ipc_publish(struct transport *transport, const struct memory *memory,
                         struct writer *keys)
 {
@@ -236,8 +241,8 @@ static const char *ipc_explain(struct transport *transport, const struct memory 
 const struct transport_ops cuda_ipc_transport = {
     .name = "cuda",
     /* A slice is one launch, which may wait milliseconds for a busy GPU: make few. */
-    .slice_bytes = 256 * MIB,
-    .slice_pieces = 16384,
+    .slice_bytes = COPY_MAX_BYTES,
+    .slice_pieces = COPY_MAX_PIECES,
     .carries_device = true,
     .lends = true,
     .open = ipc_open,

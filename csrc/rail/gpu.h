@@ -1,0 +1,110 @@
+/* Payloads in this process's GPU memory. A launch can wait milliseconds or seconds for its turn, so
+ * a rail has several under way in each direction, and goes on with its frames meanwhile. Each copy
+ * is one of the memory's users until it has ended, or has been taken back. */
+#pragma once
+
+#include "base/use_count.h"
+#include "batch/listing.h"
+#include "transport/staging.h"
+
+#define MAX_GPU_COPIES 8 /* in each direction */
+#define MAX_OUTGOING_GPU_PAYLOADS 4
+
+struct rail;
+
+/* The role fills in all down to `frame`. */
+struct gpu_payload {
+    void *owner;
+    uint64_t bytes;
+    uint64_t expires; /* 0 for never */
+    size_t use_count_count;
+    struct use_count *use_counts[MAX_SLICE_GROUPS + 1];
+    struct listing listing; /* it may point at what only the memory's users may read */
+    struct writer frame;    /* that an outgoing one follows */
+
+    struct list node;
+    uint64_t left;        /* still to cross the pipe */
+    struct error outcome; /* REVOKED, TIMED_OUT, or the GPU's failure */
+    struct piece_cursor unlisted;
+    unsigned copies; /* that have not been finished with */
+    bool has_begun;  /* its frame has gone to the pipe */
+    size_t frame_sent;
+};
+
+/* One copy of a payload. */
+struct gpu_copy {
+    struct gpu_payload *payload;
+    struct copy *copy; /* NULL once it is given back */
+    bool is_running;
+    int64_t ended;
+    struct iovec unsent; /* of what it has packed */
+    char *spilled;       /* where that was moved, to free the copy */
+};
+
+struct gpu_queue {
+    struct list payloads;
+    unsigned payload_count;
+    struct gpu_copy copies[MAX_GPU_COPIES]; /* the oldest first */
+    unsigned copy_count;
+};
+
+struct rail_gpu {
+    struct gpu_queue in, out;
+    struct gpu_intake intake;
+    int64_t intake_began;
+    struct copy_user packer;
+    bool is_lending; /* the pipe is preparing the first outgoing one, which makes it a user */
+    bool is_waiting; /* for the GPU, in this step */
+    int64_t last_progress;
+    struct list spares;
+};
+
+/* All unlocked, and for the rail's owner. */
+
+void gpu_init(struct rail *rail);
+/* Takes all copies back, and ends the payloads. False while it has to wait for the GPU. */
+bool gpu_close(struct rail *rail);
+
+/* NULL if there is no memory. It must be passed to one of the next three. */
+struct gpu_payload *gpu_payload_new(struct rail *rail);
+void gpu_payload_discard(struct rail *rail, struct gpu_payload *payload);
+/* Queues it. Frames that are written later may overtake it, until gpu_begins() is called. */
+void gpu_payload_send(struct rail *rail, struct gpu_payload *payload);
+/* The payload of the frame that has just come. */
+void gpu_payload_receive(struct rail *rail, struct gpu_payload *payload);
+
+/* For send.c and receive.c. gpu_send() and gpu_receive() return the bytes that crossed, or -1. */
+
+/* Starts what it can of the outgoing payloads' copies, and looks at those under way. */
+void gpu_pack(struct rail *rail);
+/* Sets `is_blocked` if the pipe has no room. */
+ssize_t gpu_send(struct rail *rail);
+/* Whether a payload is partly sent, so that nothing else can be. */
+bool gpu_is_in_mid_frame(const struct rail *rail);
+ssize_t gpu_receive(struct rail *rail);
+/* Ends the incoming payloads whose copies have ended. Returns 1 if there were any, 0, or -1. */
+int gpu_collect(struct rail *rail);
+/* At the end of a step: sees to it that the rail is stepped again while the GPU is at work. */
+void gpu_schedule_poll(struct rail *rail, bool has_progressed);
+bool gpu_may_sleep(const struct rail *rail);
+
+/* For gpu_send.c and gpu_receive.c. */
+
+/* Makes the caller a user of the memory, unless the payload has failed, or does so now. */
+bool gpu_payload_acquire(struct gpu_payload *payload);
+void gpu_payload_release(const struct gpu_payload *payload);
+/* Whether it has failed, or does so now, being revoked or expired. */
+bool gpu_payload_has_failed(struct gpu_payload *payload);
+/* Tells the role, and takes it off the queue. */
+pyxfer_status gpu_payload_end(struct rail *rail, struct gpu_queue *queue,
+                              struct gpu_payload *payload);
+/* Starts a copy, which takes the caller's place as a user. */
+struct gpu_copy *gpu_queue_start(struct gpu_queue *queue, struct gpu_payload *payload,
+                                 struct copy *copy);
+/* Notes which copies have ended, and takes back those of payloads that have failed. */
+void gpu_queue_poll(struct rail *rail, struct gpu_queue *queue);
+/* Removes a copy that is not running. */
+void gpu_queue_remove(struct gpu_queue *queue, struct gpu_copy *copy);
+/* Has the pipe give up the payload that it is preparing. False while that has to wait. */
+bool gpu_stop_lending(struct rail *rail);
+void gpu_drop_intake(struct rail *rail);

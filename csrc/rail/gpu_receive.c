@@ -1,0 +1,87 @@
+/* Receiving payloads into GPU memory. */
+#include "rail/rail.h"
+
+/* A copy that is partly filled is started when its sender has stalled and it is this old: the first
+ * if others wait for one. */
+#define WANTED_COPY_TIME (2 * MILLISECOND)
+#define COPY_TIME (100 * MILLISECOND)
+
+void gpu_drop_intake(struct rail *rail)
+{
+    struct gpu_intake *intake = &rail->gpu.intake;
+    copy_release(intake->copy);
+    intake->copy = NULL;
+    copy_leave_line(&intake->user);
+}
+
+static bool is_overdue(const struct rail_gpu *gpu)
+{
+    return clock_now() - gpu->intake_began >
+           (copy_is_wanted(gpu->intake.copy) ? WANTED_COPY_TIME : COPY_TIME);
+}
+
+/* The caller is a user of the memory, and this hands that on or ends it. */
+static ssize_t take_in(struct rail *rail, struct gpu_payload *payload)
+{
+    struct rail_gpu *gpu = &rail->gpu;
+    struct gpu_intake *intake = &gpu->intake;
+    struct pipe *pipe = rail->pipe;
+    bool had_copy = intake->copy;
+    ssize_t received =
+        (pipe->ops->receive_gpu ? pipe->ops->receive_gpu : staging_receive)(pipe, intake);
+    if (intake->failure.status)
+        payload->outcome = intake->failure;
+    if (intake->copy && !had_copy) {
+        gpu->intake_began = clock_now();
+        if (!received)
+            gpu_drop_intake(rail);
+    }
+    if (intake->copy && received >= 0 &&
+        ((uint64_t)received == payload->left || gpu_intake_is_full(intake) ||
+         (!received && is_overdue(gpu)))) {
+        staging_unpack(intake);
+        gpu_queue_start(&gpu->in, payload, intake->copy);
+        intake->copy = NULL;
+        gpu->is_waiting = true;
+    } else {
+        gpu_payload_release(payload);
+    }
+    return received;
+}
+
+ssize_t gpu_receive(struct rail *rail)
+{
+    struct rail_gpu *gpu = &rail->gpu;
+    struct gpu_payload *payload = CONTAINER_OF(gpu->in.payloads.previous, struct gpu_payload, node);
+    ssize_t received = 0;
+    gpu->intake.awaits_gpu = gpu->in.copy_count == MAX_GPU_COPIES;
+    if (!gpu->intake.awaits_gpu && gpu_payload_acquire(payload))
+        received = take_in(rail, payload);
+    if (!received && payload->outcome.status) {
+        gpu_drop_intake(rail);
+        gpu->intake.awaits_gpu = false;
+        received = payload_move_padding(rail->pipe, payload->left, false);
+    }
+    rail->in.is_held = gpu->intake.awaits_gpu;
+    if (received > 0 && !(payload->left -= (uint64_t)received))
+        rail->in.reading = READING_HEADER;
+    rail->task.has_worked |= received > 0;
+    return received;
+}
+
+int gpu_collect(struct rail *rail)
+{
+    struct gpu_queue *queue = &rail->gpu.in;
+    gpu_queue_poll(rail, queue);
+    for (unsigned i = queue->copy_count; i--;)
+        if (!queue->copies[i].is_running)
+            gpu_queue_remove(queue, &queue->copies[i]);
+    int progress = 0;
+    for (struct gpu_payload *first;
+         (first = LIST_FRONT(&queue->payloads, struct gpu_payload, node)) && !first->left &&
+         !first->copies;
+         progress = 1)
+        if (gpu_payload_end(rail, queue, first))
+            return -1;
+    return progress;
+}

@@ -1,0 +1,191 @@
+/* Sending payloads from GPU memory. A frame goes only once its payload is ready to follow, so that
+ * heartbeats never wait behind the GPU, and a payload that fails by then takes no room. */
+#include "rail/rail.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* What has been packed this long and is still unsent moves to ordinary memory, so that a slow or
+ * frozen peer keeps no pinned buffer: the first if others wait for one. */
+#define WANTED_BUFFER_TIME (2 * MILLISECOND)
+#define BUFFER_TIME (100 * MILLISECOND)
+
+static struct gpu_payload *first_of(const struct gpu_queue *queue)
+{
+    return LIST_FRONT(&queue->payloads, struct gpu_payload, node);
+}
+
+bool gpu_is_in_mid_frame(const struct rail *rail)
+{
+    return rail->gpu.out.payload_count && first_of(&rail->gpu.out)->has_begun;
+}
+
+static void spill(struct gpu_copy *packed)
+{
+    if (packed->is_running || !packed->copy)
+        return;
+    if (!packed->payload->outcome.status) {
+        if (!(packed->spilled = malloc(packed->unsent.iov_len)))
+            return;
+        packed->unsent.iov_base =
+            memcpy(packed->spilled, packed->unsent.iov_base, packed->unsent.iov_len);
+    }
+    copy_release(packed->copy);
+    packed->copy = NULL;
+}
+
+/* Returns false if it has to wait. */
+static bool pack_some(struct rail *rail, struct gpu_payload *payload)
+{
+    struct rail_gpu *gpu = &rail->gpu;
+    if (gpu->out.copy_count == MAX_GPU_COPIES)
+        return false;
+    if (!gpu_payload_acquire(payload))
+        return true;
+    struct copy *copy = NULL;
+    struct error error;
+    pyxfer_status status = copy_take(rail->context->devices, &payload->unlisted.run->memory->place,
+                                     &gpu->packer, &copy, &error);
+    if (!status) {
+        struct iovec packed = staging_pack(copy, &payload->unlisted);
+        gpu_queue_start(&gpu->out, payload, copy)->unsent = packed;
+        gpu->is_waiting = true;
+        return true;
+    }
+    gpu_payload_release(payload);
+    if (status != PYXFER_PENDING) {
+        payload->outcome = error;
+        return true;
+    }
+    gpu->is_waiting |= !gpu->packer.held || payload == first_of(&gpu->out);
+    /* Its frame waits for all of it, so what it has packed would not leave by itself. */
+    for (unsigned i = 0; i < gpu->out.copy_count && payload == first_of(&gpu->out); i++)
+        spill(&gpu->out.copies[i]);
+    return false;
+}
+
+void gpu_pack(struct rail *rail)
+{
+    struct gpu_queue *queue = &rail->gpu.out;
+    if (rail->pipe->ops->send_gpu)
+        return;
+    gpu_queue_poll(rail, queue);
+    for (struct gpu_copy *at = queue->copies; at < queue->copies + queue->copy_count; at++)
+        if (!at->is_running && at->copy &&
+            clock_now() - at->ended > (copy_is_wanted(at->copy) ? WANTED_BUFFER_TIME : BUFFER_TIME))
+            spill(at);
+    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node)
+        while (payload->unlisted.bytes && !payload->outcome.status)
+            if (!pack_some(rail, payload))
+                return;
+    copy_leave_line(&rail->gpu.packer);
+}
+
+static void begin(struct rail *rail, struct gpu_payload *payload)
+{
+    payload->has_begun = true;
+    if (rail->ops->gpu_begins)
+        rail->ops->gpu_begins(rail, payload);
+}
+
+static ssize_t send_span(struct rail *rail, struct iovec *rest)
+{
+    struct iovec span = *rest;
+    struct spans spans = spans_of(&span);
+    ssize_t sent = rail->pipe->ops->send(rail->pipe, &spans);
+    if (sent > 0)
+        *rest = (struct iovec){(char *)rest->iov_base + sent, rest->iov_len - (size_t)sent};
+    return sent;
+}
+
+/* A payload's copies are the first in the queue. */
+static bool is_packing(const struct gpu_queue *queue, const struct gpu_payload *payload)
+{
+    for (unsigned i = 0; i < payload->copies; i++)
+        if (queue->copies[i].is_running)
+            return true;
+    return false;
+}
+
+static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
+{
+    struct gpu_queue *queue = &rail->gpu.out;
+    bool has_failed = gpu_payload_has_failed(payload);
+    if (has_failed && is_packing(queue, payload))
+        return 0;
+    while (has_failed && payload->copies)
+        gpu_queue_remove(queue, queue->copies);
+    if (!payload->has_begun) {
+        if (has_failed)
+            return gpu_payload_end(rail, queue, payload) ? -1 : 1;
+        if (is_packing(queue, payload) ||
+            (payload->unlisted.bytes && payload->copies < MAX_GPU_COPIES))
+            return 0;
+        begin(rail, payload);
+    }
+    ssize_t sent = 0;
+    if (payload->frame_sent < payload->frame.length) {
+        struct iovec rest = {payload->frame.data + payload->frame_sent,
+                             payload->frame.length - payload->frame_sent};
+        sent = send_span(rail, &rest);
+        payload->frame_sent = payload->frame.length - rest.iov_len;
+    } else if (has_failed || (payload->copies && !queue->copies->is_running)) {
+        sent = has_failed ? payload_move_padding(rail->pipe, payload->left, true)
+                          : send_span(rail, &queue->copies->unsent);
+        payload->left -= (uint64_t)MAX(sent, 0);
+        if (!has_failed && !queue->copies->unsent.iov_len)
+            gpu_queue_remove(queue, queue->copies);
+    } else {
+        return 0;
+    }
+    rail->out.is_blocked = !sent;
+    rail->out.position += (uint64_t)MAX(sent, 0);
+    return !payload->left && gpu_payload_end(rail, queue, payload) ? -1 : sent;
+}
+
+bool gpu_stop_lending(struct rail *rail)
+{
+    struct rail_gpu *gpu = &rail->gpu;
+    if (!gpu->is_lending)
+        return true;
+    if (!rail->pipe->ops->send_gpu(rail->pipe, (struct bytes){0}, NULL, NULL))
+        return false;
+    gpu->is_lending = false;
+    gpu_payload_release(first_of(&gpu->out));
+    return true;
+}
+
+/* The pipe takes the frame and the payload at once, or neither. */
+static ssize_t send_by_reference(struct rail *rail, struct gpu_payload *payload)
+{
+    struct rail_gpu *gpu = &rail->gpu;
+    struct pipe *pipe = rail->pipe;
+    int sent = 0;
+    if (gpu->is_lending ? !gpu_payload_has_failed(payload)
+                        : (gpu->is_lending = gpu_payload_acquire(payload)))
+        sent = pipe->ops->send_gpu(pipe, writer_bytes(&payload->frame), &payload->unlisted,
+                                   &payload->outcome);
+    if (sent < 0)
+        return -1;
+    if ((!sent && !payload->outcome.status) || !gpu_stop_lending(rail)) {
+        gpu->is_waiting = true;
+        return 0;
+    }
+    if (sent)
+        begin(rail, payload);
+    size_t bytes = payload->frame.length;
+    return gpu_payload_end(rail, &gpu->out, payload) ? -1 : (ssize_t)bytes;
+}
+
+ssize_t gpu_send(struct rail *rail)
+{
+    struct gpu_payload *payload = first_of(&rail->gpu.out);
+    gpu_pack(rail);
+    ssize_t sent =
+        rail->pipe->ops->send_gpu ? send_by_reference(rail, payload) : send_staged(rail, payload);
+    rail->task.has_worked |= sent > 0;
+    /* The peer cannot answer a ping that waits behind a long read, but it does make room. */
+    if (sent > 0 && !rail->is_initiator)
+        atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
+    return sent;
+}
