@@ -22,7 +22,16 @@ static pyxfer_status open_pipe(struct rail *rail, struct error *error)
 
 static int set_up(struct rail *rail)
 {
-    return connect_info_exchange(&outgoing_rail_of(rail)->member);
+    struct outgoing_rail *outgoing = outgoing_rail_of(rail);
+    int64_t before = outgoing->member.probe_from;
+    int progress = connect_info_exchange(&outgoing->member);
+    if (outgoing->member.probe_from != before) {
+        struct path_set *paths = &session_of(rail)->paths;
+        domain_lock(rail->task.domain);
+        path_time_probe(paths, &paths->candidates[outgoing->path], outgoing->member.probe_from);
+        domain_unlock(rail->task.domain);
+    }
+    return progress;
 }
 
 static pyxfer_status open_or_join(struct rail *rail, struct error *error)
@@ -63,7 +72,7 @@ static pyxfer_status read_welcome(struct rail *rail, struct reader *in, struct e
     if (*peer->required_name && strcmp(identity.name, peer->required_name) != 0)
         return error_set(error, PYXFER_REFUSED, "the engine there is called '%.200s', not '%.200s'",
                          identity.name, peer->required_name);
-    if (paths_plan(&session->paths, offers, error))
+    if (paths_plan(&session->paths, offers, identity.features, error))
         return error->status;
     peer->identity = session->base.identity = identity;
     return PYXFER_OK;

@@ -12,7 +12,7 @@ static pyxfer_status receive_region(struct outgoing_session *session, struct rea
 {
     uint64_t key = get_u64(in), address = get_u64(in), length = get_u64(in);
     uint32_t access = get_u32(in);
-    struct remote_memory remote = {.address = address, .length = length};
+    struct remote_memory remote = {.address = address, .length = length, .access = access};
     get_raw(in, &remote.place, sizeof remote.place);
     remote.place.pci[sizeof remote.place.pci - 1] = '\0';
     char name[NAME_SIZE];

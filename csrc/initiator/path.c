@@ -1,33 +1,68 @@
 #include "initiator/path.h"
 
 #include "base/text.h"
+#include "session/connect_info.h"
 #include "session/liveness.h"
 #include "transport/stream/socket.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 #define FIRST_BACKOFF (100 * MILLISECOND)
 /* A rail that lasts this long clears its path's record. */
 #define STEADY_TIME (10 * SECOND)
 #define SPARE_TICKS 120
+/* An optional path is first tried once its session has been at work for this long. */
+#define OPTIONAL_DELAY (2 * SECOND)
+#define LONGEST_BACKOFF (600 * SECOND)
+#define IDLE_RECHECKS 3
 
-/* Each probe costs both ends some work, and on many fabrics most pairs can never work. */
-static int64_t longest_backoff(const struct path_set *paths, const struct candidate *candidate)
+static int64_t doubled(int64_t time, unsigned times, int64_t most)
 {
-    const struct path *path = path_of(paths, candidate);
-    if (candidate->has_worked || !path)
-        return 2 * SECOND;
-    const struct path *likelier = paths->plans[candidate->transport]->paths;
-    while (likelier->local_end != path->local_end)
-        likelier++;
-    return likelier->remote_end == path->remote_end ? 5 * SECOND : 60 * SECOND;
+    return MIN(time << MIN(times, 20), most);
 }
 
-static void back_off(const struct path_set *paths, struct candidate *candidate)
+/* Each probe costs both ends some work, and on many fabrics most pairs can never work. */
+static int64_t backoff_of(const struct candidate *candidate)
 {
+    unsigned failures = candidate->failures;
+    if (candidate->has_worked || candidate->transport == CONTROL_TRANSPORT)
+        return doubled(FIRST_BACKOFF, failures, 2 * SECOND);
+    if (candidate->is_optional)
+        return doubled(OPTIONAL_DELAY, 2 * failures, LONGEST_BACKOFF);
+    return doubled(FIRST_BACKOFF, failures,
+                   candidate->is_likely && failures < 32 ? 5 * SECOND : 60 * SECOND);
+}
+
+/* After so many failures, a path is probed again only while transfers come. */
+static unsigned idle_probes(const struct path_set *paths, const struct candidate *candidate)
+{
+    if (!path_is_costly(candidate))
+        return UINT_MAX;
+    if (candidate->has_worked)
+        return 32;
+    if (candidate->is_optional && !paths->session->context->settings.probe_all)
+        return 0;
+    return candidate->is_likely ? 8 : 2;
+}
+
+static void release_budget(struct path_set *paths, struct candidate *candidate)
+{
+    paths->budget->probes -= candidate->uses_budget;
+    candidate->uses_budget = false;
+}
+
+static void set_waiting(struct path_set *paths, bool waits)
+{
+    paths->budget->waiting_sessions += waits - paths->waits_for_budget;
+    paths->waits_for_budget = waits;
+}
+
+static void back_off(struct path_set *paths, struct candidate *candidate)
+{
+    release_budget(paths, candidate);
     candidate->state = PATH_FAILED;
-    candidate->retry_due = clock_now() + MIN(FIRST_BACKOFF << MIN(candidate->failures, 10),
-                                             longest_backoff(paths, candidate));
+    candidate->retry_due = clock_now() + backoff_of(candidate);
     candidate->failures++;
 }
 
@@ -41,7 +76,8 @@ static bool start_rail(struct path_set *paths, struct candidate *candidate)
     }
     struct session *session = paths->session;
     const struct path *path = path_of(paths, candidate);
-    rail->rail.is_initiator = rail->rail.task.expects_nothing = true;
+    rail->rail.is_initiator = true;
+    rail->rail.task.expects_nothing = true;
     rail->rail.transport = candidate->transport;
     rail->rail.lane = path ? path->lane : 0;
     rail->rail.needs_probe = session->has_lost_rail;
@@ -75,22 +111,96 @@ pyxfer_status path_open_pipe(struct path_set *paths, struct outgoing_rail *rail,
                                 error);
 }
 
+static bool is_due(struct path_set *paths, struct candidate *candidate, int64_t now)
+{
+    if (candidate->state != PATH_UNUSED && candidate->state != PATH_FAILED)
+        return false;
+    bool needs_use = candidate->failures >= idle_probes(paths, candidate);
+    if (needs_use && !candidate->retry_due)
+        candidate->retry_due = now + OPTIONAL_DELAY;
+    if (needs_use) {
+        paths->awaits_use |= paths->last_used < candidate->retry_due;
+        return paths->last_used >= candidate->retry_due;
+    }
+    if (candidate->state == PATH_UNUSED || candidate->retry_due <= now)
+        return true;
+    timer_set_by(paths->session->domain, &paths->timer, candidate->retry_due);
+    return false;
+}
+
+/* The time in which the engine is busy with others is not held against a peer's first tries. */
+static void start_within_budget(struct path_set *paths, struct candidate *candidate, int64_t now)
+{
+    bool is_doubtful = paths->has_had_trouble && !path_is_on_first_try(candidate);
+    is_doubtful |= paths->has_had_trouble && !candidate->is_likely;
+    bool is_costly = path_is_costly(candidate);
+    candidate->uses_budget = is_costly && probe_budget_take(paths->budget, is_doubtful);
+    if (is_costly && (candidate->uses_budget || !is_doubtful))
+        candidate->since = now + LONGEST_SET_UP;
+    if (!is_costly || candidate->uses_budget) {
+        start_rail(paths, candidate);
+        return;
+    }
+    set_waiting(paths, true);
+    timer_set_by(paths->session->domain, &paths->timer, now + probe_budget_pause(paths->budget));
+}
+
 void path_want(struct path_set *paths, struct candidate *candidate, int64_t now)
 {
     candidate->is_wanted = true;
-    if (candidate->state == PATH_UNUSED ||
-        (candidate->state == PATH_FAILED && candidate->retry_due <= now)) {
+    if (is_due(paths, candidate, now)) {
+        candidate->state = PATH_PROBING;
         candidate->since = now;
         candidate->choices_tried = 0;
-        start_rail(paths, candidate);
     }
+    if (candidate->state == PATH_PROBING && !candidate->rail)
+        start_within_budget(paths, candidate, now);
     if (candidate->state == PATH_FAILED)
-        timer_set_by(paths->session->domain, &paths->timer, candidate->retry_due);
+        is_due(paths, candidate, now); /* which sets the timer, if there was no memory for a rail */
+    if (candidate->state == PATH_UP && candidate->is_outdated) {
+        if (candidate->rail->load.slice_count)
+            timer_set_by(paths->session->domain, &paths->timer, now + POLL_INTERVAL);
+        else
+            rail_fail(&candidate->rail->rail, &(struct error){PYXFER_CANCELLED, "replaced"});
+    }
+}
+
+void paths_begin_choosing(struct path_set *paths)
+{
+    timer_cancel(paths->session->domain, &paths->timer);
+    set_waiting(paths, false);
+    paths->awaits_use = false;
+    for (size_t i = 0; i < paths->count; i++)
+        paths->candidates[i].is_wanted = false;
+}
+
+void paths_end_choosing(struct path_set *paths)
+{
+    for (size_t i = 0; i < paths->count; i++) {
+        struct candidate *candidate = &paths->candidates[i];
+        if (candidate->state == PATH_PROBING && !candidate->rail && !candidate->is_wanted)
+            candidate->state = path_is_on_first_try(candidate) ? PATH_UNUSED : PATH_FAILED;
+    }
+}
+
+void path_time_probe(struct path_set *paths, struct candidate *candidate, int64_t from)
+{
+    if (candidate->choices_tried || paths->session->state != SESSION_OPEN)
+        return; /* the later choices get no patience of their own */
+    candidate->since = from;
+    timer_set_by(paths->session->domain, &paths->timer, from);
+}
+
+void paths_give_up(struct path_set *paths)
+{
+    set_waiting(paths, false);
+    for (size_t i = 0; paths->candidates && i <= paths->count; i++)
+        release_budget(paths, &paths->candidates[i]);
 }
 
 pyxfer_status paths_connect_control(struct path_set *paths, struct error *error)
 {
-    paths->candidates = malloc(sizeof *paths->candidates);
+    paths->candidates = calloc(2, sizeof *paths->candidates);
     if (!paths->candidates)
         return error_no_memory(error);
     paths->count = 1;
@@ -117,7 +227,8 @@ static pyxfer_status make_plan(struct path_set *paths, unsigned which, struct by
     return error->status == PYXFER_NO_MEMORY ? error->status : PYXFER_OK;
 }
 
-pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, struct error *error)
+pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uint32_t features,
+                         struct error *error)
 {
     /* From here on, only the address that has worked counts. */
     struct candidate *control = paths->candidates;
@@ -130,16 +241,30 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, str
             return error->status;
         count += paths->plans[which] ? paths->plans[which]->count : 0;
     }
-    struct candidate *candidates = realloc(paths->candidates, count * sizeof *candidates);
+    struct candidate *candidates = realloc(paths->candidates, (count + 1) * sizeof *candidates);
     if (!candidates)
         return error_no_memory(error);
     paths->candidates = candidates;
     for (unsigned which = 0; which < MAX_TRANSPORTS; which++) {
-        const struct plan *plan = paths->plans[which];
-        for (size_t index = 0; plan && index < plan->count; index++)
-            candidates[paths->count++] = (struct candidate){
-                .transport = which, .index = index, .choice_count = plan->paths[index].variants};
+        struct plan *plan = paths->plans[which];
+        if (!plan)
+            continue;
+        plan->peer_features = features;
+        uint64_t locals = 0, remotes = 0;
+        bool is_likely = false;
+        for (size_t index = 0; index < plan->count; index++) {
+            const struct path *path = &plan->paths[index];
+            if (!path->lane)
+                is_likely = !(locals >> path->local_end & 1) || !(remotes >> path->remote_end & 1);
+            locals |= UINT64_C(1) << path->local_end;
+            remotes |= UINT64_C(1) << path->remote_end;
+            candidates[paths->count++] = (struct candidate){.transport = which,
+                                                            .index = index,
+                                                            .choice_count = path->variants,
+                                                            .is_likely = is_likely};
+        }
     }
+    candidates[count] = (struct candidate){0};
     return PYXFER_OK;
 }
 
@@ -163,8 +288,17 @@ static void log_path(const struct path_set *paths, const struct candidate *candi
 
 void path_came_up(struct path_set *paths, struct candidate *candidate)
 {
+    release_budget(paths, candidate);
     candidate->state = PATH_UP;
-    candidate->since = clock_now();
+    candidate->retry_due = candidate->since = clock_now();
+    if (candidate == &paths->candidates[paths->count]) {
+        struct candidate *rechecked = &paths->candidates[paths->rechecked];
+        rechecked->is_outdated = rechecked->state == PATH_UP;
+        rechecked->choice = rechecked->is_outdated ? candidate->choice : rechecked->choice;
+        rail_fail(&candidate->rail->rail, &(struct error){PYXFER_CANCELLED, "it was a trial"});
+        return;
+    }
+    candidate->rechecks = candidate->choices_tried ? 0 : candidate->rechecks;
     log_path(paths, candidate, candidate->has_worked ? LOG_INFO : LOG_DEBUG, "is up");
     candidate->has_worked = true;
 }
@@ -174,6 +308,9 @@ static bool try_next_choice(struct path_set *paths, struct candidate *candidate)
 {
     /* The way that has worked is the likeliest to work again, so others are seldom tried. */
     if (candidate->has_worked && candidate->failures % 8 != 7)
+        return false;
+    /* One try is enough for a pair that nobody is waiting for. */
+    if (!idle_probes(paths, candidate) && !candidate->failures)
         return false;
     candidate->choice = (candidate->choice + 1) % candidate->choice_count;
     return ++candidate->choices_tried < candidate->choice_count && start_rail(paths, candidate);
@@ -195,6 +332,8 @@ void path_probe_failed(struct path_set *paths, struct candidate *candidate, cons
         fail_to_open(paths, candidate, why);
         return;
     }
+    paths->has_had_trouble |= path_is_costly(candidate);
+    candidate->since = MIN(candidate->since, clock_now());
     /* The likeliest way says the most. */
     if (candidate->is_wanted && !candidate->choices_tried)
         text_copy(candidate->reason, sizeof candidate->reason, why->message);
@@ -208,7 +347,7 @@ void path_probe_failed(struct path_set *paths, struct candidate *candidate, cons
 void path_went_down(struct candidate *candidate, const struct error *why, bool had_slices)
 {
     int64_t now = clock_now();
-    if (candidate->is_wanted || had_slices)
+    if ((candidate->is_wanted && !candidate->is_outdated) || had_slices)
         text_copy(candidate->reason, sizeof candidate->reason, why->message);
     candidate->state = PATH_FENCING;
     candidate->status = why->status;
@@ -219,12 +358,14 @@ void path_went_down(struct candidate *candidate, const struct error *why, bool h
 void path_fenced(struct path_set *paths, struct candidate *candidate)
 {
     /* Only now is it plain that the rail failed, rather than the peer. */
-    if (candidate->is_wanted) {
+    bool has_failed = candidate->is_wanted && !candidate->is_outdated;
+    candidate->is_outdated = false;
+    if (has_failed) {
         back_off(paths, candidate);
         log_path(paths, candidate, candidate->failures == 1 ? LOG_WARNING : LOG_INFO,
                  "failed, and its work has moved: ");
     }
-    if (!candidate->is_wanted || candidate->failures == 1)
+    if (!has_failed || candidate->failures == 1)
         candidate->state = PATH_UNUSED; /* so that it is connected again at once, if it is wanted */
 }
 
@@ -234,10 +375,40 @@ void path_count(struct path_set *paths, const struct outgoing_rail *rail,
     nic_count(rail->rail.nic, &paths->candidates[rail->path].traffic, more, latency);
 }
 
+/* The better choices may have failed by chance. They are tried beside the rail that works, which
+ * is replaced only if one of them passes. */
+static void recheck(struct path_set *paths, struct candidate *candidate, int64_t now)
+{
+    struct candidate *trial = &paths->candidates[paths->count];
+    if (candidate->state != PATH_UP || !candidate->is_wanted || !candidate->choice ||
+        candidate->is_outdated || !path_is_costly(candidate) ||
+        (candidate->rechecks < IDLE_RECHECKS ? now : paths->last_used) < candidate->retry_due ||
+        (trial->state != PATH_UNUSED && trial->state != PATH_FAILED) ||
+        !probe_budget_take(paths->budget, true))
+        return;
+    candidate->retry_due =
+        now + doubled(OPTIONAL_DELAY, 2 * candidate->rechecks++, LONGEST_BACKOFF);
+    paths->rechecked = (size_t)(candidate - paths->candidates);
+    *trial = (struct candidate){.transport = candidate->transport,
+                                .index = candidate->index,
+                                .choice_count = candidate->choice,
+                                .uses_budget = true};
+    start_rail(paths, trial);
+}
+
 void paths_tick(struct path_set *paths)
 {
+    int64_t now = clock_now();
+    if (paths->is_in_use && paths->awaits_use)
+        timer_set_by(paths->session->domain, &paths->timer, now);
+    paths->last_used = paths->is_in_use ? now : paths->last_used;
+    paths->is_in_use = false;
     for (size_t i = 0; i < paths->count; i++) {
         struct candidate *candidate = &paths->candidates[i];
+        /* A peer that has stopped must not keep the budget from the others. */
+        if (paths->session->silent_ticks > PING_TICKS + 2)
+            release_budget(paths, candidate);
+        recheck(paths, candidate, now);
         bool is_spare = candidate->state == PATH_UP && !candidate->is_wanted &&
                         !candidate->rail->load.slice_count && paths->candidates->state == PATH_UP;
         candidate->idle_ticks = is_spare ? candidate->idle_ticks + 1 : 0;

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "initiator/outgoing_rail.h"
+#include "initiator/probes.h"
 
 enum path_state {
     PATH_UNUSED,
-    PATH_PROBING,
+    PATH_PROBING, /* with no rail while it waits for the engine's budget */
     PATH_UP,
     PATH_FENCING, /* its rail has failed, and the target has yet to close the other end */
     PATH_FAILED,
@@ -22,8 +23,14 @@ struct candidate {
     unsigned choice, choice_count, choices_tried;
     unsigned failures; /* in a row */
     bool has_worked, is_wanted;
-    unsigned idle_ticks; /* while it is up but not wanted */
-    int64_t since, retry_due;
+    bool is_likely;   /* no pair is likelier to work for one of its NICs */
+    bool is_optional; /* it is unlikely, and the route that last wanted it can do without it */
+    bool is_outdated; /* a better choice works, so its rail is to finish and be replaced */
+    bool uses_budget;
+    unsigned rechecks;    /* of the choices before the one that works */
+    unsigned idle_ticks;  /* while it is up but not wanted */
+    int64_t since;        /* for a probe, when it can first have been sent: that may lie ahead */
+    int64_t retry_due;    /* or, while it is up, when to recheck */
     char reason[256];     /* of its last failure */
     pyxfer_status status; /* with which its last working rail ended */
     struct traffic traffic;
@@ -36,8 +43,16 @@ struct path_set {
     struct resolved resolved;
     struct plan *plans[MAX_TRANSPORTS];
     char absences[MAX_TRANSPORTS][160]; /* why there is no plan */
-    struct candidate *candidates;       /* the first is the control connection */
-    size_t count;
+    /* The first is the control connection. One past the last tries a better choice for another. */
+    struct candidate *candidates;
+    size_t count, rechecked;
+
+    struct probe_budget *budget;
+    bool waits_for_budget;
+    bool has_had_trouble; /* a probe has failed, or was late */
+    bool is_in_use;       /* a transfer has asked for a route since the last tick */
+    bool awaits_use;      /* some path is probed only after that */
+    int64_t last_used;
 };
 
 /* Whether it has failed no probe since it last worked, or ever. */
@@ -55,16 +70,31 @@ static inline const struct path *path_of(const struct path_set *paths,
                : &paths->plans[candidate->transport]->paths[candidate->index];
 }
 
+/* Whether its rails need queue pairs, which cost firmware time and pinned memory at both ends. */
+static inline bool path_is_costly(const struct candidate *candidate)
+{
+    return candidate->transport != CONTROL_TRANSPORT &&
+           transport_table[candidate->transport]->answer;
+}
+
 /* Starts the control connection, once the peer's addresses are resolved. */
 pyxfer_status paths_connect_control(struct path_set *paths, struct error *error);
 /* Adds the paths of every transport that both ends offer. */
-pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, struct error *error);
+pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uint32_t features,
+                         struct error *error);
 void paths_free(struct path_set *paths);
-/* Closes the rails that have long been unwanted. */
+/* The session has ended. */
+void paths_give_up(struct path_set *paths);
+/* Closes the rails that have long been unwanted, and rechecks those that took a worse choice. */
 void paths_tick(struct path_set *paths);
 
+/* A round of choosing calls path_want() between these two. */
+void paths_begin_choosing(struct path_set *paths);
+void paths_end_choosing(struct path_set *paths);
 /* Connects it, unless it has a rail or is backing off. */
 void path_want(struct path_set *paths, struct candidate *candidate, int64_t now);
+/* Its pipe has said when the probe can first be sent. */
+void path_time_probe(struct path_set *paths, struct candidate *candidate, int64_t from);
 /* Unlocked, for the rail's owner. */
 pyxfer_status path_open_pipe(struct path_set *paths, struct outgoing_rail *rail,
                              struct error *error);

@@ -39,6 +39,7 @@ static void session_ended(struct session *base, const struct error *why)
     struct pyxfer_peer *peer = session->peer;
     timer_cancel(base->domain, &session->lookup_timer);
     timer_cancel(base->domain, &session->paths.timer);
+    paths_give_up(&session->paths);
     peer->session = NULL;
     /* One that only took too long to open is tried again for the transfers that wait. */
     if (!session->has_opened && why->status == PYXFER_TIMED_OUT && !list_empty(&peer->transfers)) {
@@ -86,6 +87,7 @@ void peer_connect(struct pyxfer_peer *peer)
     session->lookup_timer.fire = poll_lookup;
     session->paths = (struct path_set){.session = &session->base,
                                        .rail_ops = &outgoing_rail_ops,
+                                       .budget = &peer->initiator->probes,
                                        .timer.fire = choose_routes_again};
     list_init(&session->routes);
     scheduler_init(&session->scheduler);
@@ -224,6 +226,8 @@ pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name, uint6
 {
     domain_lock(&peer->domain);
     pyxfer_status status = find_region(peer, name, address, region, error);
+    if (!status && name && peer_open_session(peer))
+        route_expect(peer->session, &(*region)->remote);
     domain_unlock(&peer->domain);
     return status;
 }

@@ -16,6 +16,7 @@ struct initiator {
     char last_fallback[512];
     struct part_table parts;
     struct priorities priorities;
+    struct probe_budget probes;
     _Atomic uint64_t transfers, errors, bytes_written, bytes_read;
 };
 

@@ -11,6 +11,8 @@
 /* And after this long, a worse transport is used meanwhile. */
 #define TRANSPORT_PATIENCE (1500 * MILLISECOND)
 
+#define REGIONS_LOOKED_AT 64
+
 #define NO_COST_CLASS (COST_IMPOSSIBLE * MAX_TRANSPORTS)
 
 /* The paths of one transport that cost the same make a class. Lower ones are better. */
@@ -36,6 +38,8 @@ static unsigned lowest_class(const struct path_set *paths, const struct route *r
 static bool may_be_up_soon(struct path_set *paths, const struct candidate *candidate,
                            int64_t patience, int64_t now)
 {
+    if (candidate->is_outdated && candidate->state == PATH_UP)
+        return true;
     if (!(candidate->state == PATH_FENCING ||
           (candidate->state == PATH_PROBING && path_is_on_first_try(candidate))))
         return false;
@@ -46,6 +50,37 @@ static bool may_be_up_soon(struct path_set *paths, const struct candidate *candi
     if (due > now)
         timer_set_by(paths->session->domain, &paths->timer, due);
     return due > now;
+}
+
+static bool is_usable(const struct candidate *candidate)
+{
+    return candidate->state == PATH_UP && !candidate->is_outdated;
+}
+
+/* On separate rails only the likeliest pairs work. So once an unlikely one has been late, and none
+ * has worked, the route does not wait for the others while a likely one may serve it. */
+static void mark_optional(struct path_set *paths, const struct route *route, int64_t now)
+{
+    bool has_hope = false, unlikely_fail = false, unlikely_work = false;
+    for (size_t index = 1; index < paths->count; index++) {
+        const struct candidate *candidate = &paths->candidates[index];
+        if (!path_is_costly(candidate))
+            continue;
+        bool soon = may_be_up_soon(paths, candidate, PAIR_PATIENCE, now);
+        bool is_late = !soon && (candidate->state == PATH_PROBING || candidate->failures);
+        paths->has_had_trouble |= is_late;
+        unlikely_fail |= !candidate->is_likely && is_late;
+        unlikely_work |= !candidate->is_likely && candidate->has_worked;
+        has_hope |= route->costs[index] < COST_IMPOSSIBLE &&
+                    (candidate->state == PATH_UP ||
+                     (candidate->is_likely && (soon || candidate->state == PATH_UNUSED)));
+    }
+    for (size_t index = 1; index < paths->count; index++) {
+        struct candidate *candidate = &paths->candidates[index];
+        candidate->is_optional = path_is_costly(candidate) && !candidate->is_likely &&
+                                 !candidate->has_worked && has_hope &&
+                                 (candidate->failures || (unlikely_fail && !unlikely_work));
+    }
 }
 
 struct prospects {
@@ -63,11 +98,11 @@ static bool want_pair(struct path_set *paths, struct route *route, size_t first,
     do {
         struct candidate *candidate = &paths->candidates[index];
         path_want(paths, candidate, now);
-        if (candidate->state == PATH_UP)
+        if (is_usable(candidate))
             route->rails[route->rail_count++] = candidate->rail;
         bool soon = may_be_up_soon(paths, candidate, PAIR_PATIENCE, now);
-        served |= soon || candidate->state == PATH_UP;
-        prospects->soon |= soon;
+        served |= soon || is_usable(candidate);
+        prospects->soon |= soon && !candidate->is_optional; /* a worse pair serves meanwhile */
         prospects->in_a_while |= may_be_up_soon(paths, candidate, TRANSPORT_PATIENCE, now);
         prospects->ever |= candidate->has_worked || candidate->failures < 2;
     } while (++index < paths->count && path_of(paths, &paths->candidates[index])->lane);
@@ -154,6 +189,11 @@ static void publish_choice(struct outgoing_session *session, struct route *route
     struct pyxfer_peer *peer = session->peer;
     bool fell_back = explain(&session->paths, route);
     bool is_host = route_is_for_host(route);
+    /* An idle route has probed no queue pair, so any other for host memory knows better. */
+    if (route->use == ROUTE_IDLE)
+        LIST_EACH (other, &session->routes, struct route, node)
+            if (other->use != ROUTE_IDLE && route_is_for_host(other))
+                return;
     if (is_host) {
         peer->transport = route->transport;
         text_copy(peer->reason, sizeof peer->reason, route->reason);
@@ -174,13 +214,18 @@ static void choose(struct outgoing_session *session, struct route *route, int64_
     struct prospects prospects = {0};
     route->rail_count = 0;
     route->transport = CONTROL_TRANSPORT;
+    if (route->use != ROUTE_IDLE)
+        mark_optional(paths, route, now);
     for (unsigned class = lowest_class(paths, route, 0); class != NO_COST_CLASS;
          class = lowest_class(paths, route, class + 1)) {
         if (route->rail_count || prospects.soon ||
             (prospects.in_a_while && class % MAX_TRANSPORTS != route->transport))
             break;
         route->transport = class % MAX_TRANSPORTS;
-        cover_nics(paths, route, class, now, &prospects);
+        if (route->use == ROUTE_IDLE && transport_table[route->transport]->answer)
+            prospects.soon = prospects.ever = true;
+        else
+            cover_nics(paths, route, class, now, &prospects);
     }
     if (!prospects.ever)
         route->transport = CONTROL_TRANSPORT;
@@ -191,13 +236,31 @@ static void choose(struct outgoing_session *session, struct route *route, int64_
                   session->base.identity.name, route->reason);
 }
 
-struct route *route_find(struct outgoing_session *session, const struct memory *local,
-                         const struct remote_memory *remote)
+static struct route *find(struct outgoing_session *session, const struct memory *local,
+                          const struct remote_memory *remote)
 {
     LIST_EACH (route, &session->routes, struct route, node)
         if (!memcmp(&route->local, &local->place, sizeof route->local) &&
             !memcmp(&route->remote, &remote->place, sizeof route->remote))
             return route;
+    return NULL;
+}
+
+static void compute_costs(struct outgoing_session *session, struct route *route,
+                          const struct memory *local, const struct remote_memory *remote)
+{
+    const struct path_set *paths = &session->paths;
+    for (size_t index = 1; index < paths->count; index++) {
+        const struct candidate *candidate = &paths->candidates[index];
+        struct transport *transport = session->base.context->transports[candidate->transport];
+        route->costs[index] = (uint16_t)transport->ops->cost(
+            transport, paths->plans[candidate->transport], candidate->index, local, remote);
+    }
+}
+
+static struct route *route_new(struct outgoing_session *session, const struct memory *local,
+                               const struct remote_memory *remote)
+{
     const struct path_set *paths = &session->paths;
     struct route *route =
         calloc(1, sizeof *route + paths->count * (sizeof *route->rails + sizeof *route->costs));
@@ -208,21 +271,78 @@ struct route *route_find(struct outgoing_session *session, const struct memory *
     route->logged_transport = CONTROL_TRANSPORT;
     route->costs = (uint16_t *)&route->rails[paths->count];
     route_queues_init(&route->queues);
-    for (size_t index = 1; index < paths->count; index++) {
-        const struct candidate *candidate = &paths->candidates[index];
-        struct transport *transport = session->base.context->transports[candidate->transport];
-        route->costs[index] = (uint16_t)transport->ops->cost(
-            transport, paths->plans[candidate->transport], candidate->index, local, remote);
-    }
     list_append(&session->routes, &route->node);
+    return route;
+}
+
+/* Makes the route, or raises its use. NULL if there is no memory. */
+static struct route *use_route(struct outgoing_session *session, const struct memory *local,
+                               const struct remote_memory *remote, enum route_use use)
+{
+    struct route *route = find(session, local, remote);
+    if (route && route->use >= use)
+        return route;
+    if (!route && !(route = route_new(session, local, remote)))
+        return NULL;
+    /* A guess gives way to what is really used, and its rails are then spare. */
+    LIST_EACH (other, &session->routes, struct route, node)
+        if (other != route && other->use == ROUTE_EXPECTED) {
+            other->use = ROUTE_IDLE;
+            timer_set_by(session->base.domain, &session->paths.timer, clock_now());
+        }
+    route->use = use;
+    compute_costs(session, route, local, remote);
     choose(session, route, clock_now());
     return route;
 }
 
+struct route *route_find(struct outgoing_session *session, const struct memory *local,
+                         const struct remote_memory *remote)
+{
+    session->paths.is_in_use = true;
+    return use_route(session, local, remote, ROUTE_USED);
+}
+
 void route_prepare(struct outgoing_session *session)
 {
-    route_find(session, &(struct memory){.place = HOST_PLACE},
-               &(struct remote_memory){.place = HOST_PLACE});
+    use_route(session, &(struct memory){.place = HOST_PLACE},
+              &(struct remote_memory){.place = HOST_PLACE}, ROUTE_IDLE);
+}
+
+/* The engine's first region, held, unless one of its first few is on a GPU: then there is no
+ * telling which memory will move. */
+static struct region *guess_local_region(struct context *context)
+{
+    struct region *first = context_next_region(context, 0);
+    uint64_t from = 0;
+    for (int i = 0; first && i < REGIONS_LOOKED_AT; i++) {
+        struct region *region = context_next_region(context, from);
+        if (!region)
+            break;
+        from = region->address + region->length;
+        if (region->local.place.kind != PYXFER_HOST_MEMORY) {
+            region_release(first);
+            first = NULL;
+        }
+        region_release(region);
+    }
+    return first;
+}
+
+void route_expect(struct outgoing_session *session, const struct remote_memory *remote)
+{
+    if (remote->place.kind != PYXFER_HOST_MEMORY)
+        return;
+    LIST_EACH (route, &session->routes, struct route, node)
+        if (route->use != ROUTE_IDLE)
+            return;
+    struct region *local = guess_local_region(session->base.context);
+    /* Being one of its users keeps it registered with the transports. */
+    if (local && use_count_acquire(&local->users)) {
+        use_route(session, &local->local, remote, ROUTE_EXPECTED);
+        use_count_release(&local->users);
+    }
+    region_release(local);
 }
 
 void route_prepare_gpus(struct outgoing_session *session)
@@ -245,14 +365,13 @@ void routes_update(struct outgoing_session *session)
 {
     struct path_set *paths = &session->paths;
     int64_t now = clock_now();
-    timer_cancel(session->base.domain, &paths->timer);
-    for (size_t index = 0; index < paths->count; index++) {
-        paths->candidates[index].is_wanted = false;
-        if (!index || session->base.context->settings.probe_all)
-            path_want(paths, &paths->candidates[index], now);
-    }
+    paths_begin_choosing(paths);
+    size_t always = session->base.context->settings.probe_all ? paths->count : 1;
+    for (size_t index = 0; index < always; index++)
+        path_want(paths, &paths->candidates[index], now);
     LIST_EACH (route, &session->routes, struct route, node)
         choose(session, route, now);
+    paths_end_choosing(paths);
 }
 
 void routes_free(struct outgoing_session *session)

@@ -4,8 +4,12 @@
 
 #include "initiator/peer.h"
 
+/* Queue pairs are made only for a route that is not idle. */
+enum route_use { ROUTE_IDLE, ROUTE_EXPECTED, ROUTE_USED };
+
 struct route {
     struct list node;
+    enum route_use use;
     struct place local, remote;
     struct route_queues queues;
     struct error failure; /* set while no path can work */
@@ -25,10 +29,12 @@ static inline bool route_is_for_host(const struct route *route)
 /* Makes the route on first use. NULL if there is no memory. */
 struct route *route_find(struct outgoing_session *session, const struct memory *local,
                          const struct remote_memory *remote);
-/* Starts on the rails for host memory, which nearly every session needs. */
+/* Chooses a transport for host memory, and starts on its rails if they cost little. */
 void route_prepare(struct outgoing_session *session);
 /* Starts on the rail between the two ends' GPUs if it maps memory, as that can take seconds. */
 void route_prepare_gpus(struct outgoing_session *session);
+/* The application has looked this region up, and is likely to use it soon. */
+void route_expect(struct outgoing_session *session, const struct remote_memory *remote);
 /* Chooses again. Call schedule_reroute() instead, which also uses the new choice. */
 void routes_update(struct outgoing_session *session);
 void routes_free(struct outgoing_session *session);

@@ -141,13 +141,35 @@ static enum task_sleep rail_sleep(struct task *task)
     return TASK_STAYS_AWAKE;
 }
 
+static void note_pipe_closed(void *rail)
+{
+    ((struct rail *)rail)->is_pipe_closed = true;
+}
+
+/* Until this returns true the rail stays in its session, and so holds up every fence. */
+static bool close_pipe(struct rail *rail)
+{
+    struct pipe *pipe = rail->pipe;
+    int64_t now = clock_now();
+    rail->pipe = NULL;
+    if (pipe && pipe->ops->close_later) {
+        rail->closing_since = now;
+        pipe->ops->close_later(pipe, note_pipe_closed, rail);
+    } else if (pipe) {
+        pipe->ops->close(pipe);
+    }
+    if (!rail->closing_since || rail->is_pipe_closed)
+        return true;
+    task_poll_by(&rail->task,
+                 now + MIN(50 * MICROSECOND + (now - rail->closing_since) / 8, 10 * MILLISECOND));
+    return false;
+}
+
 static bool rail_close(struct task *task)
 {
     struct rail *rail = rail_of(task);
-    if (!gpu_close(rail))
+    if ((!rail->closing_since && !gpu_close(rail)) || !close_pipe(rail))
         return false;
-    if (rail->pipe)
-        rail->pipe->ops->close(rail->pipe);
     handshake_free(&rail->handshake);
     writer_free(&rail->in.body);
     writer_free(&rail->out.frames);

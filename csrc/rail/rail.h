@@ -97,6 +97,8 @@ struct rail {
 
     /* The owner's. */
     struct pipe *pipe;
+    int64_t closing_since;      /* of a pipe that closes on another thread; else 0 */
+    atomic_bool is_pipe_closed; /* set by that thread */
     bool is_started, is_admitted, is_asleep, is_refusing;
     struct handshake handshake;
     enum frame_type expected; /* next in the handshake, or 0 for none */

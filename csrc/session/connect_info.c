@@ -41,7 +41,17 @@ static void send_ours(struct session_rail *member, const struct writer *blob)
     out->failed |= blob->failed;
     session_send(session);
     domain_unlock(session->domain);
-    member->has_sent_connect_info = true;
+}
+
+static void note_probe_time(struct session_rail *member, int64_t now)
+{
+    member->set_up_by = member->set_up_by ? member->set_up_by : now + LONGEST_SET_UP;
+    int64_t probe_from = MIN(member->rail->pipe->probe_from, member->set_up_by);
+    if (probe_from == member->probe_from)
+        return;
+    domain_lock(member->session->domain);
+    member->probe_from = probe_from;
+    domain_unlock(member->session->domain);
 }
 
 int connect_info_exchange(struct session_rail *member)
@@ -52,16 +62,22 @@ int connect_info_exchange(struct session_rail *member)
         return 0;
     struct writer blob = {0};
     int result = 0;
+    int64_t now = clock_now();
+    note_probe_time(member, now);
     if (!member->has_sent_connect_info) {
         result = pipe->ops->introduce(pipe, &blob);
         if (result > 0)
             send_ours(member, &blob);
-        else
-            task_poll_by(&rail->task, clock_now() + POLL_INTERVAL);
+        member->has_sent_connect_info = result == INTRODUCED;
+        /* Less often as it takes longer, since then there are many. */
+        int64_t age = now - (member->set_up_by - LONGEST_SET_UP);
+        if (result != INTRODUCED)
+            task_poll_by(&rail->task, now + 100 * MICROSECOND + age / 16);
     } else if (rail->is_initiator) {
         blob = connect_info_take(member);
         result = blob.data ? pipe->ops->meet(pipe, writer_bytes(&blob)) : 0;
     }
     writer_free(&blob);
+    note_probe_time(member, now);
     return result;
 }

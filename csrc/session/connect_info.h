@@ -21,3 +21,6 @@ pyxfer_status connect_info_deliver(struct session_rail *member, struct bytes blo
  * the next step of the exchange, and returns 1 for progress, 0 for none, or -1. */
 struct writer connect_info_take(struct session_rail *member);
 int connect_info_exchange(struct session_rail *member);
+
+/* Firmware that serves a thousand peers at once may take this long over one of them. */
+#define LONGEST_SET_UP (30 * SECOND)

@@ -93,7 +93,7 @@ static bool is_to_blame(struct session_rail *member)
 {
     struct rail *rail = member->rail;
     if (!rail->is_up)
-        return member->session->silent_ticks < LATELY_TICKS;
+        return member->session->silent_ticks < LATELY_TICKS && clock_now() >= member->probe_from;
     /* Within a host, a connection is either closed or working, however slowly. */
     if (!rail->network_path || !(member->is_pinged || member->has_slices))
         return false;

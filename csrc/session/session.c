@@ -114,6 +114,7 @@ void get_identity(struct reader *in, const struct rail *rail, struct identity *i
     identity->generation = get_u64(in);
     get_text(in, identity->name, sizeof identity->name);
     identity->wire_version = rail->handshake.version;
+    identity->features = rail->handshake.features;
 }
 
 void session_move_messages(struct session *session, struct session_rail *member)

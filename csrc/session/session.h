@@ -8,6 +8,7 @@
 struct identity {
     uint64_t generation;
     uint16_t wire_version;
+    uint32_t features;              /* that both ends have */
     uint8_t token[WIRE_TOKEN_SIZE]; /* of the session; further rails join by it */
     char name[NAME_SIZE];
 };
@@ -44,6 +45,8 @@ struct session_rail {
     /* For pipes that find each other through messages, as queue pairs do. */
     struct writer peer_connect_info; /* until the owner takes it */
     bool has_sent_connect_info;      /* the owner's */
+    int64_t set_up_by;               /* the owner's: a set-up that takes longer is stuck */
+    int64_t probe_from;              /* as its pipe's, but no later than that */
 
     /* liveness.c */
     bool owes_heartbeat, wants_answer, is_pinged;

@@ -33,7 +33,7 @@ def test_neighbours_share_a_request(make_mesh, make_pair, direction):
     pair.close()
     posted = fabric.posted("a0")
     assert posted[f"{direction}s"] == 1 + 64 // 8
-    assert 1 + 64 <= posted["entries"] <= 1 + 64 + 2  # each write ends with a read
+    assert posted["entries"] == 1 + 64 + 2 * (direction == "write")  # each ends with a read
 
 
 def test_small_writes_are_inlined(make_mesh, make_pair):

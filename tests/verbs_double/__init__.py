@@ -88,6 +88,13 @@ class Fabric:
                     gid = entry.read_text().strip().replace(":", "")
                     self.set(nic, **{f"{kind}_{gid}": value})
 
+    def join(self, *nics):
+        """Undo `separate` for these NICs."""
+        for nic in nics:
+            for kind in "deaf", "unreachable":
+                for path in (self._devices / nic / "double").glob(f"{kind}_*"):
+                    path.unlink()
+
     def raise_event(self, nic, number):
         for path in (self._devices / nic / "double/events").iterdir():
             with contextlib.suppress(OSError):  # its process has closed the NIC, or died

@@ -82,6 +82,8 @@ void run_firmware(const struct ibv_context *context)
     long pause = knob(context, "firmware_ms", 0);
     if (!pause)
         return;
+    if (pause > 1000)
+        note(context, "firmware ms=%ld", pause);
     char path[1024];
     snprintf(path, sizeof path, "%s/double/firmware", context->device->ibdev_path);
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);

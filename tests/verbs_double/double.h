@@ -18,7 +18,8 @@ long gid_knob(const struct ibv_context *context, const char *prefix, const union
 int failing(const struct ibv_context *context, const char *call);
 /* Waits for as many milliseconds as the knob says, or until it is put back, and logs `word`. */
 void linger(const struct ibv_context *context, const char *name, const char *word);
-/* Takes as long as the knob firmware_ms says. A NIC's firmware runs one command at a time. */
+/* Takes as long as the knob firmware_ms says, and logs it if that is over a second. A NIC's
+ * firmware runs one command at a time. */
 void run_firmware(const struct ibv_context *context);
 /* Whether the device has been reset since it was opened, which voids all that was made on it. */
 bool is_void(const struct ibv_context *context);

@@ -75,7 +75,6 @@ int endpoint_write(struct pipe *pipe, struct writer *blob)
         if (connection->has_told_progress)
             return INTRODUCING;
         connection->has_told_progress = true;
-        probe_after(connection, connection->making_time);
         if (!connection->is_extended)
             return INTRODUCING;
         put_u32(blob, (uint32_t)MIN(connection->making_time / MICROSECOND, UINT32_MAX));
@@ -84,7 +83,7 @@ int endpoint_write(struct pipe *pipe, struct writer *blob)
     connection->is_usable = true;
     describe(connection);
     put_endpoint(connection, blob);
-    if (!connection->dials || !connection->is_extended)
+    if (connection->dials && !connection->is_extended)
         probe_after(connection, connection->making_time);
     return INTRODUCED;
 }
