@@ -3,7 +3,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void close_adapter(const struct library *ibv, struct adapter *adapter)
 {
@@ -111,7 +113,7 @@ bool adapter_reopen(struct verbs *verbs, struct adapter *adapter)
     return is_open;
 }
 
-void adapters_close(struct verbs *verbs)
+static void adapters_close(struct verbs *verbs)
 {
     for (size_t i = 0; i < verbs->adapter_count; i++)
         close_adapter(&verbs->ibv, &verbs->adapters[i]);
@@ -168,4 +170,25 @@ enum distance adapter_distance(const struct verbs *verbs, const struct adapter *
         location.number = topology->preference_count ? device_ordinal(place) : -1;
     }
     return topology_distance(topology, &location, (size_t)(adapter->nic - topology->nics));
+}
+
+void verbs_release(struct verbs *verbs)
+{
+    pthread_mutex_lock(&verbs->setup.lock);
+    verbs_unlock_and_release(verbs);
+}
+
+void verbs_unlock_and_release(struct verbs *verbs)
+{
+    bool is_last = !--verbs->setup.references;
+    pthread_mutex_unlock(&verbs->setup.lock);
+    if (!is_last)
+        return;
+    adapters_close(verbs);
+    free(verbs->words);
+    topology_free(&verbs->topology);
+    pthread_mutex_destroy(&verbs->lock);
+    if (verbs->events_fd >= 0)
+        close(verbs->events_fd);
+    free(verbs);
 }

@@ -131,18 +131,23 @@ void connections_break(struct verbs *verbs, const struct adapter *adapter,
 
 /* endpoint.c */
 
+void put_gid(struct writer *writer, const struct gid *gid);
+struct gid get_gid(struct reader *reader);
 /* `local` has the adapter, the GID, the partition key and the largest MTU. */
 pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,
                               const struct endpoint *remote, bool is_extended, struct pipe **pipe,
                               struct error *error);
 pyxfer_status connection_answer(struct transport *transport, struct bytes blob, struct pipe **pipe,
                                 struct error *error);
-int endpoint_write(struct pipe *pipe, struct writer *blob);
-int endpoint_read_answer(struct pipe *pipe, struct bytes blob);
 
 /* stream.c */
 
-extern const struct pipe_ops connection_ops;
+ssize_t stream_send(struct pipe *pipe, struct spans *spans);
+ssize_t stream_receive(struct pipe *pipe, struct spans *spans);
+int stream_flush(struct pipe *pipe);
+int stream_sleep(struct pipe *pipe, bool sending);
+int stream_wake(struct pipe *pipe, bool signalled);
+void stream_sample(struct pipe *pipe, struct pipe_sample *sample);
 
 /* Both return 0 or an errno. The probe is a packet of the full size that adds nothing to the
  * stream, and its completion opens the connection. */

@@ -10,6 +10,25 @@
 #define CONNECTING_FACTOR 3
 #define PROGRESS_BYTES sizeof(uint32_t)
 
+void put_gid(struct writer *writer, const struct gid *gid)
+{
+    put_raw(writer, gid->address, sizeof gid->address);
+    put_u8(writer, gid->kind);
+    put_u8(writer, gid->index);
+    put_u8(writer, gid->shared);
+}
+
+struct gid get_gid(struct reader *reader)
+{
+    struct gid gid = {0};
+    get_raw(reader, gid.address, sizeof gid.address);
+    gid.kind = get_u8(reader);
+    gid.index = get_u8(reader);
+    gid.shared = get_u8(reader);
+    reader->failed |= gid.kind >= GID_KINDS;
+    return gid;
+}
+
 static void describe(struct connection *connection)
 {
     const struct endpoint *local = &connection->local, *remote = &connection->remote;
@@ -60,7 +79,7 @@ static void put_endpoint(struct connection *connection, struct writer *blob)
         fresh_keys_write(connection->verbs, local->adapter, blob);
 }
 
-int endpoint_write(struct pipe *pipe, struct writer *blob)
+static int endpoint_write(struct pipe *pipe, struct writer *blob)
 {
     struct connection *connection = connection_of(pipe);
     pthread_mutex_lock(&connection->verbs->setup.lock);
@@ -119,23 +138,7 @@ static pyxfer_status get_endpoint(const struct verbs *verbs, struct reader *blob
     return PYXFER_OK;
 }
 
-pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,
-                              const struct endpoint *remote, bool is_extended, struct pipe **pipe,
-                              struct error *error)
-{
-    struct connection *connection = connection_new(verbs, local, is_extended, error);
-    if (!connection)
-        return error->status;
-    connection->dials = true;
-    connection->posted = connection->signalled = 1; /* the probe */
-    connection->remote = *remote;
-    describe(connection);
-    connection_advance(connection, false);
-    *pipe = &connection->pipe;
-    return PYXFER_OK;
-}
-
-int endpoint_read_answer(struct pipe *pipe, struct bytes blob)
+static int endpoint_read_answer(struct pipe *pipe, struct bytes blob)
 {
     struct connection *connection = connection_of(pipe);
     struct reader in = reader_of(blob);
@@ -159,6 +162,38 @@ int endpoint_read_answer(struct pipe *pipe, struct bytes blob)
     probe_after(connection, connection->making_time);
     connection_advance(connection, true);
     return 0;
+}
+
+static const struct pipe_ops connection_ops = {
+    .send = stream_send,
+    .receive = stream_receive,
+    .flush = stream_flush,
+    .sleep = stream_sleep,
+    .wake = stream_wake,
+    .sample = stream_sample,
+    .close = connection_close,
+    .close_later = connection_close_later,
+    .introduce = endpoint_write,
+    .meet = endpoint_read_answer,
+    .post = slices_post,
+    .reap = slices_reap,
+};
+
+pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,
+                              const struct endpoint *remote, bool is_extended, struct pipe **pipe,
+                              struct error *error)
+{
+    struct connection *connection = connection_new(verbs, local, is_extended, error);
+    if (!connection)
+        return error->status;
+    connection->pipe.ops = &connection_ops;
+    connection->dials = true;
+    connection->posted = connection->signalled = 1; /* the probe */
+    connection->remote = *remote;
+    describe(connection);
+    connection_advance(connection, false);
+    *pipe = &connection->pipe;
+    return PYXFER_OK;
 }
 
 /* The dialler chose from our offer. If that GID has gone since, take the best that fits. */
@@ -222,6 +257,7 @@ pyxfer_status connection_answer(struct transport *transport, struct bytes blob, 
         connection_close_later(&connection->pipe, NULL, NULL);
         return error->status;
     }
+    connection->pipe.ops = &connection_ops;
     connection->remote = remote;
     describe(connection);
     connection_advance(connection, true);

@@ -33,25 +33,6 @@ struct nic_pair {
     unsigned order, local, remote, lanes, variants;
 };
 
-void put_gid(struct writer *writer, const struct gid *gid)
-{
-    put_raw(writer, gid->address, sizeof gid->address);
-    put_u8(writer, gid->kind);
-    put_u8(writer, gid->index);
-    put_u8(writer, gid->shared);
-}
-
-struct gid get_gid(struct reader *reader)
-{
-    struct gid gid = {0};
-    get_raw(reader, gid.address, sizeof gid.address);
-    gid.kind = get_u8(reader);
-    gid.index = get_u8(reader);
-    gid.shared = get_u8(reader);
-    reader->failed |= gid.kind >= GID_KINDS;
-    return gid;
-}
-
 static void describe(struct verbs *verbs, size_t adapter, struct end *end)
 {
     const struct nic *nic = verbs->adapters[adapter].nic;

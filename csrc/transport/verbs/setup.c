@@ -220,8 +220,7 @@ struct connection *connection_new(struct verbs *verbs, const struct endpoint *lo
     }
     struct adapter *adapter = &verbs->adapters[local->adapter];
     *connection = (struct connection){
-        .pipe = {&connection_ops, .numa_node = adapter->nic->position.numa_node,
-                 .probe_from = NEVER},
+        .pipe = {.numa_node = adapter->nic->position.numa_node, .probe_from = NEVER},
         .verbs = verbs,
         .adapter = adapter,
         .local = *local,

@@ -229,7 +229,7 @@ static size_t ring_room(const struct connection *connection)
                             : 0;
 }
 
-static ssize_t stream_send(struct pipe *pipe, struct spans *spans)
+ssize_t stream_send(struct pipe *pipe, struct spans *spans)
 {
     struct connection *connection = connection_of(pipe);
     if (ring_room(connection) < spans->bytes && connection_poll(connection))
@@ -251,7 +251,7 @@ static ssize_t stream_send(struct pipe *pipe, struct spans *spans)
     return (ssize_t)total;
 }
 
-static int stream_flush(struct pipe *pipe)
+int stream_flush(struct pipe *pipe)
 {
     struct connection *connection = connection_of(pipe);
     if (!connection->is_usable)
@@ -262,7 +262,7 @@ static int stream_flush(struct pipe *pipe)
     return connection->sent == connection->written;
 }
 
-static ssize_t stream_receive(struct pipe *pipe, struct spans *spans)
+ssize_t stream_receive(struct pipe *pipe, struct spans *spans)
 {
     struct connection *connection = connection_of(pipe);
     if (connection->arrived == connection->consumed && connection_poll(connection))
@@ -279,7 +279,7 @@ static ssize_t stream_receive(struct pipe *pipe, struct spans *spans)
     return (ssize_t)total;
 }
 
-static int stream_sleep(struct pipe *pipe, bool sending)
+int stream_sleep(struct pipe *pipe, bool sending)
 {
     struct connection *connection = connection_of(pipe);
     if (!connection->is_usable)
@@ -296,7 +296,7 @@ static int stream_sleep(struct pipe *pipe, bool sending)
     return has_work ? 0 : EPOLLIN;
 }
 
-static int stream_wake(struct pipe *pipe, bool signalled)
+int stream_wake(struct pipe *pipe, bool signalled)
 {
     struct connection *connection = connection_of(pipe);
     const struct library *ibv = &connection->verbs->ibv;
@@ -313,7 +313,7 @@ static int stream_wake(struct pipe *pipe, bool signalled)
 
 /* Only a signalled request shows that the far NIC answers, so see that one is outstanding. A write
  * of no bytes costs the peer nothing. */
-static void stream_sample(struct pipe *pipe, struct pipe_sample *sample)
+void stream_sample(struct pipe *pipe, struct pipe_sample *sample)
 {
     struct connection *connection = connection_of(pipe);
     bool is_first = !sample->path;
@@ -330,18 +330,3 @@ static void stream_sample(struct pipe *pipe, struct pipe_sample *sample)
     if (connection_post(connection, &request, 1, true))
         connections_break(connection->verbs, NULL, connection, "it refused a request");
 }
-
-const struct pipe_ops connection_ops = {
-    .send = stream_send,
-    .receive = stream_receive,
-    .flush = stream_flush,
-    .sleep = stream_sleep,
-    .wake = stream_wake,
-    .sample = stream_sample,
-    .close = connection_close,
-    .close_later = connection_close_later,
-    .introduce = endpoint_write,
-    .meet = endpoint_read_answer,
-    .post = slices_post,
-    .reap = slices_reap,
-};

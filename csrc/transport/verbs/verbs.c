@@ -25,27 +25,6 @@ static struct verbs *verbs_new(void)
     return verbs;
 }
 
-void verbs_release(struct verbs *verbs)
-{
-    pthread_mutex_lock(&verbs->setup.lock);
-    verbs_unlock_and_release(verbs);
-}
-
-void verbs_unlock_and_release(struct verbs *verbs)
-{
-    bool is_last = !--verbs->setup.references;
-    pthread_mutex_unlock(&verbs->setup.lock);
-    if (!is_last)
-        return;
-    adapters_close(verbs);
-    free(verbs->words);
-    topology_free(&verbs->topology);
-    pthread_mutex_destroy(&verbs->lock);
-    if (verbs->events_fd >= 0)
-        close(verbs->events_fd);
-    free(verbs);
-}
-
 static pyxfer_status explain_no_nic(const struct topology *topology, struct error *error)
 {
     char reasons[sizeof error->message] = "";

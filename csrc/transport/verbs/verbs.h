@@ -82,17 +82,15 @@ static inline struct verbs *verbs_of(struct transport *transport)
     return CONTAINER_OF(transport, struct verbs, transport);
 }
 
-/* verbs.c. A queue pair that is still connecting may outlive the engine, and so keeps the NICs
+/* adapter.c */
+
+/* A queue pair that is still connecting may outlive the engine, and so keeps the NICs
  * open. */
 void verbs_release(struct verbs *verbs);
 /* The same, for a caller that holds the lock of `setup`. */
 void verbs_unlock_and_release(struct verbs *verbs);
-
-/* adapter.c */
-
 /* Opens the NICs that are used. One that does not open becomes unused, with the reason. */
 void adapters_open(struct verbs *verbs);
-void adapters_close(struct verbs *verbs);
 /* Returns 0 or an errno. */
 int adapter_make_sink(struct adapter *adapter);
 /* Closes it, and tries to open it. */
@@ -136,8 +134,6 @@ pyxfer_status memlock_blame(int number, const char *need, struct error *error);
 
 /* plan.c */
 
-void put_gid(struct writer *writer, const struct gid *gid);
-struct gid get_gid(struct reader *reader);
 void plan_offer(struct transport *transport, struct writer *offer);
 pyxfer_status plan_make(struct transport *transport, struct bytes offer,
                         const struct sockaddr_storage *dialled, struct plan **plan,
