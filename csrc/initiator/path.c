@@ -116,9 +116,10 @@ static bool is_due(struct path_set *paths, struct candidate *candidate, int64_t 
     if (candidate->state != PATH_UNUSED && candidate->state != PATH_FAILED)
         return false;
     bool needs_use = candidate->failures >= idle_probes(paths, candidate);
-    if (needs_use && !candidate->retry_due)
-        candidate->retry_due = now + OPTIONAL_DELAY;
     if (needs_use) {
+        /* Its backoff may date from when the route could not do without it. */
+        candidate->since = candidate->since ? candidate->since : now;
+        candidate->retry_due = MAX(candidate->retry_due, candidate->since + OPTIONAL_DELAY);
         paths->awaits_use |= paths->last_used < candidate->retry_due;
         return paths->last_used >= candidate->retry_due;
     }
