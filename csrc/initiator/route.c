@@ -128,6 +128,7 @@ static void cover_nics(struct path_set *paths, struct route *route, unsigned cla
             if (want_pair(paths, route, index, now, prospects)) {
                 locals |= local;
                 remotes |= remote;
+                route->link_count++;
             }
         }
 }
@@ -212,7 +213,7 @@ static void choose(struct outgoing_session *session, struct route *route, int64_
 {
     struct path_set *paths = &session->paths;
     struct prospects prospects = {0};
-    route->rail_count = 0;
+    route->rail_count = route->link_count = 0;
     route->transport = CONTROL_TRANSPORT;
     if (route->use != ROUTE_IDLE)
         mark_optional(paths, route, now);

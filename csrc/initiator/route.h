@@ -17,6 +17,7 @@ struct route {
     unsigned logged_transport;
     char reason[512];
     uint16_t *costs; /* of each candidate path */
+    unsigned link_count; /* pairs of NICs that carry it, or are about to */
     size_t rail_count;
     struct outgoing_rail *rails[];
 };

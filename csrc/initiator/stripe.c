@@ -37,12 +37,14 @@ static uint64_t allowance(const struct route *route, const struct outgoing_rail 
                           const struct survey *survey)
 {
     const struct window *window = &rail->load.window;
+    /* A NIC sends a full window within milliseconds, so a smaller one only serves to share work. */
+    bool is_only_nic = rail_transport(&rail->rail)->one_sided && route->link_count < 2;
     if (route_is_for_host(route))
-        return window->bytes;
+        return is_only_nic ? window->widest : window->bytes;
     /* A busy GPU makes each launch wait, which smaller slices would only make worse. So they are
      * smaller only on a link that is slower than another, or may yet prove so. */
     uint64_t full = MAX(window->widest, SLICES_PER_WINDOW * STAGED_SLICE_BYTES);
-    if (!survey->has_several_links)
+    if (!survey->has_several_links && route->link_count < 2)
         return full;
     return full * window->bytes /
            (window->has_found_limit ? survey->largest_window : window->widest);

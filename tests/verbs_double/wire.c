@@ -237,7 +237,8 @@ static bool respond(struct qp *qp, const struct packet *packet, char *bytes)
     bool reads = packet->opcode == IBV_WR_RDMA_READ;
     if (!reads && !take(qp->incoming, bytes, packet->length))
         return false;
-    if (packet->opcode == IBV_WR_RDMA_WRITE && knob(qp->verbs.context, "hold", 0)) {
+    if (packet->opcode == IBV_WR_RDMA_WRITE && packet->length &&
+        knob(qp->verbs.context, "hold", 0)) {
         deliver_late(qp, packet, bytes);
         return false;
     }
@@ -283,6 +284,12 @@ static void enqueue(struct qp *qp, const struct ibv_send_wr *wr, uint32_t length
     pthread_cond_broadcast(&qp->verbs.cond);
 }
 
+/* A write of no bytes only asks whether the far NIC answers, as a heartbeat does. */
+static bool is_counted(const struct ibv_send_wr *wr)
+{
+    return wr->opcode == IBV_WR_RDMA_READ || (wr->opcode == IBV_WR_RDMA_WRITE && wr->num_sge);
+}
+
 static int post_one(struct qp *qp, const struct ibv_send_wr *wr)
 {
     uint32_t length = 0;
@@ -297,7 +304,7 @@ static int post_one(struct qp *qp, const struct ibv_send_wr *wr)
     qp->posted++;
     bool one_sided = wr->opcode != IBV_WR_RDMA_WRITE_WITH_IMM;
     qp->ring_bytes += one_sided ? 0 : length;
-    if (one_sided) {
+    if (is_counted(wr)) {
         qp->counts.requests++;
         qp->counts.entries += wr->num_sge;
         qp->counts.inlined += inlined;
@@ -318,7 +325,7 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
     struct qp *qp = (struct qp *)verbs;
     int failure = 0;
     pthread_mutex_lock(&lock);
-    qp->counts.doorbells += wr->opcode != IBV_WR_RDMA_WRITE_WITH_IMM;
+    qp->counts.doorbells += is_counted(wr);
     while (wr && !(failure = post_one(qp, wr)))
         wr = wr->next;
     pthread_mutex_unlock(&lock);
