@@ -358,7 +358,7 @@ void route_prepare_gpus(struct outgoing_session *session)
         const struct plan *plan = session->paths.plans[which];
         if (plan && transport->ops->lends &&
             transport->ops->cost(transport, plan, 0, &local, &remote) < COST_IMPOSSIBLE)
-            route_find(session, &local, &remote);
+            use_route(session, &local, &remote, ROUTE_IDLE);
     }
 }
 
