@@ -70,6 +70,7 @@ static pyxfer_status start(struct pyxfer_engine *engine, const char *const *pair
     if (!(context->devices = devices_open(settings, &context->log)) ||
         !(engine->initiator = initiator_new(context)) || !(engine->target = target_new(context)))
         return error_no_memory(error);
+    registry_start(engine);
     unsigned workers =
         settings->workers ? (unsigned)settings->workers : MIN(process_cores(), DEFAULT_MAX_WORKERS);
     if (open_transports(context, workers, error) ||

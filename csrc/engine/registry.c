@@ -5,6 +5,7 @@ static pyxfer_status detach(struct context *context, struct region *region, unsi
                             struct error *error)
 {
     pyxfer_status status = PYXFER_OK;
+    device_unpin(&region->local);
     for (unsigned index = 0; index < end; index++) {
         struct transport *transport = context->transports[index];
         struct error failure;
@@ -49,6 +50,33 @@ static pyxfer_status attach(struct context *context, struct region *region, stru
         }
     }
     return PYXFER_OK;
+}
+
+static void notice_remap(void *argument, struct memory *memory)
+{
+    struct pyxfer_engine *engine = argument;
+    struct region *region = CONTAINER_OF(memory, struct region, local);
+    log_write(&engine->context.log, LOG_WARNING,
+              "the GPU pages under %s have changed, as in a sleep mode. RDMA stages it through "
+              "host memory until it is registered again",
+              region_label(region).text);
+    target_renew_region(engine->target, region);
+}
+
+static void release_pages(void *argument, struct memory *memory)
+{
+    const struct pyxfer_engine *engine = argument;
+    for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
+        struct transport *transport = engine->context.transports[index];
+        if (transport && transport->ops->release_pages)
+            transport->ops->release_pages(transport, memory);
+    }
+}
+
+void registry_start(struct pyxfer_engine *engine)
+{
+    devices_handle_remaps(engine->context.devices,
+                          (struct remap_handler){notice_remap, release_pages, engine});
 }
 
 static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, struct error *error)

@@ -3,6 +3,7 @@
 
 #include "engine/engine.h"
 
+void registry_start(struct pyxfer_engine *engine); /* once it has its devices */
 pyxfer_status registry_add(struct pyxfer_engine *engine, void *address, uint64_t length,
                            const char *name, uint32_t access, uint64_t *key, struct error *error);
 pyxfer_status registry_remove(struct pyxfer_engine *engine, uint64_t key, struct error *error);

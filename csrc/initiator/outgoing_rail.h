@@ -31,6 +31,9 @@ struct outgoing_rail {
 
     /* The owner's. */
     struct slice *posting; /* partly with the NIC */
+    int reaped;            /* of the posted slices: how many the NIC has finished */
+    int confirming;        /* and how many of those wait for this ticket */
+    uint64_t ticket;
     bool is_gpu_full;
     int64_t heartbeat_due;
     struct rail_direction sending, receiving;

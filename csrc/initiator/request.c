@@ -102,15 +102,31 @@ static void write_frame(struct outgoing_rail *rail, struct slice *slice)
     }
 }
 
+/* Once for a transfer, while the NIC works: what counts is a remap before its first slice. */
+static void start_page_check(struct devices *devices, struct transfer *transfer)
+{
+    if (transfer->page_check)
+        return;
+    for (size_t i = 0; i < batch_range_count(&transfer->batch); i++)
+        device_doubt(&batch_ranges(&transfer->batch)[i].sides[LOCAL].region->local);
+    transfer->page_check = device_ask(devices, DEVICE_CHECK_DOUBTED);
+}
+
 static enum posting post(struct outgoing_rail *rail, struct slice *slice)
 {
     struct pipe *pipe = rail->rail.pipe;
     struct pieces *pieces = &rail->sending.expansion.pieces;
+    struct devices *devices = rail->rail.context->devices;
+    if (slice->is_on_device && !rail->posting)
+        slice->remaps = device_remap_count(devices);
     enum posting result = pipe->ops->post ? pipe->ops->post(pipe, pieces) : POST_DECLINED;
     rail->posting = result == POST_PARTLY ? slice : NULL;
     rail->rail.out.needs_room = rail->posting;
     rail->rail.task.has_worked |= result == POST_DONE;
     slice->needs_flush = result != POST_DECLINED && pieces->needs_flush;
+    slice->needs_local_flush = result != POST_DECLINED && pieces->needs_local_flush;
+    if (result != POST_DECLINED && pieces->is_pinned)
+        start_page_check(devices, slice->transfer);
     return result;
 }
 
@@ -296,14 +312,46 @@ pyxfer_status request_receive_frame(struct rail *base, struct frame_header heade
     }
 }
 
+/* Returns how many of the slices that the NIC has finished need nothing more of the GPU's driver,
+ * or -1. */
+static int confirm_reaped(struct outgoing_rail *rail)
+{
+    struct devices *devices = rail->rail.context->devices;
+    if (!rail->confirming) {
+        bool needs_flush = false;
+        const struct list *node = rail->load.posted.next;
+        for (rail->ticket = 0; rail->confirming < rail->reaped; rail->confirming++) {
+            const struct slice *slice = CONTAINER_OF(node, struct slice, node);
+            needs_flush |= slice->needs_local_flush;
+            rail->ticket = MAX(rail->ticket, slice->transfer->page_check);
+            node = node->next;
+        }
+        if (needs_flush)
+            rail->ticket = device_ask(devices, DEVICE_FLUSH);
+        if (rail->ticket)
+            rail->rail.gpu.last_progress = clock_now();
+    }
+    pyxfer_status status =
+        rail->ticket ? device_poll(devices, rail->ticket, &rail->rail.pipe->error) : PYXFER_OK;
+    rail->rail.gpu.is_waiting |= status == PYXFER_PENDING;
+    if (status)
+        return status == PYXFER_PENDING ? 0 : -1;
+    int count = rail->confirming;
+    rail->reaped -= count;
+    rail->confirming = 0;
+    return count;
+}
+
 int request_reap(struct rail *base)
 {
     struct outgoing_rail *rail = outgoing_rail_of(base);
     int count = list_empty(&rail->load.posted) ? 0 : base->pipe->ops->reap(base->pipe);
-    if (count <= 0)
+    if (count < 0 || !(rail->reaped += count))
+        return count;
+    atomic_store_explicit(&base->has_received, true, memory_order_relaxed);
+    if ((count = confirm_reaped(rail)) <= 0)
         return count;
     base->task.has_worked = true;
-    atomic_store_explicit(&base->has_received, true, memory_order_relaxed);
     struct one_sided_bytes *unreported = &rail->member.unreported;
     domain_lock(base->task.domain);
     for (int i = 0; i < count; i++) {
@@ -311,7 +359,11 @@ int request_reap(struct rail *base)
         *(slice->transfer->writes ? &unreported->written : &unreported->read) +=
             slice->extent.bytes;
         transfer_release_memory(slice->transfer);
-        schedule_complete(rail, slice, NULL);
+        /* The NIC may have used old pages. If it has, the next try is staged. */
+        if (slice->is_on_device && slice->remaps != device_remap_count(base->context->devices))
+            schedule_drop(rail, slice);
+        else
+            schedule_complete(rail, slice, NULL);
     }
     domain_unlock(base->task.domain);
     return 1;

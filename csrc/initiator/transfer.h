@@ -20,6 +20,7 @@ struct transfer {
     bool is_checked, has_synced, is_draining;
     bool awaits_sync, awaits_grant, awaits_device, awaits_commit;
     bool needs_commit;
+    _Atomic uint64_t page_check; /* a ticket, once a NIC is given local memory that is pinned */
     uint8_t commit_flags;
 
     /* schedule.c */

@@ -51,11 +51,36 @@ pyxfer_status device_export_dmabuf(const struct place *place, const void *addres
 /* What to change about this memory's allocator if NICs refuse it; NULL if it is not to blame. */
 const char *device_allocator_remedy(const void *address);
 
-/* Whether what a NIC writes to this GPU shows only after device_flush_remote_writes(). */
+/* Whether what a NIC writes to this GPU shows only after a flush. */
 bool device_needs_flush(const struct place *place);
 
-/* Makes what NICs have written to this engine's GPUs visible to their next kernels. */
-pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error);
+/* NICs have been given this GPU memory. From now on its GPU takes part in flushes, and if it is
+ * remappable, it has a `pin`, and its pages are watched. */
+pyxfer_status device_pin(struct devices *devices, struct memory *memory, struct error *error);
+/* For any memory, before the transports let go of it. It waits for the handler. */
+void device_unpin(struct memory *memory);
+
+/* Called on a thread that holds none of the core's locks, once pinned memory `is_remapped`:
+ * notice() at once, and release() when the NICs have had time to finish with it. */
+struct remap_handler {
+    void (*notice)(void *argument, struct memory *memory);
+    void (*release)(void *argument, struct memory *memory);
+    void *argument;
+};
+void devices_handle_remaps(struct devices *devices, struct remap_handler handler);
+
+enum device_request {
+    DEVICE_FLUSH = 1,         /* makes what NICs have written visible to the GPUs' next kernels */
+    DEVICE_CHECK_DOUBTED = 2, /* the pages of the pinned memory that device_doubt() has named */
+    DEVICE_CHECK_ALL = 4,
+};
+
+/* All quick. device_ask() gives a ticket, which is PENDING until its requests and all earlier ones
+ * are done. The count of remaps grows after each change of an `is_remapped`. */
+void device_doubt(const struct memory *memory);
+uint64_t device_ask(struct devices *devices, unsigned requests);
+pyxfer_status device_poll(struct devices *devices, uint64_t ticket, struct error *error);
+uint64_t device_remap_count(struct devices *devices);
 
 /* Writes the member "gpus" of an engine's report. Quick. */
 void devices_report(const struct devices *devices, struct json *json);

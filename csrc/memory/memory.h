@@ -26,7 +26,9 @@ struct memory {
     uint64_t length;
     uint32_t access; /* pyxfer_access bits */
     struct place place;
-    struct page_map *pages; /* of registered GPU memory, else NULL */
+    struct page_map *pages;   /* of registered GPU memory, else NULL */
+    struct pin *pin;          /* if NICs were given it, and it can be remapped */
+    _Atomic bool is_remapped; /* so what they were given is no longer it */
     /* Each transport's own state. Memory that was never registered has none, is not shareable,
      * and its range means nothing. */
     void *attachments[MAX_TRANSPORTS];

@@ -37,6 +37,7 @@ struct incoming_session {
 
     /* revocation.c: we number them, and the initiator confirms that it has let go. */
     uint64_t revoked, confirmed;
+    uint64_t remapped; /* the last that was for a region whose pages have changed */
     struct timer confirm_timer;
     bool is_overdue; /* it has missed that timer, so nobody waits for it any more */
 
@@ -68,6 +69,7 @@ struct incoming_rail {
     /* The owner's. */
     bool owes_welcome;
     struct error flush;    /* how the GPUs were flushed for the message at hand */
+    uint64_t flush_ticket; /* while they are */
     struct writer replies; /* ACK frames, and READ frames still to be served */
     size_t replies_done, reply_count;
     struct served_slice write, read;

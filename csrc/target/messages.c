@@ -31,6 +31,10 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
     if (in->failed)
         return;
     struct error error = *flush;
+    /* A commit does not name its regions. Once the initiator has confirmed, it has ended those
+     * transfers that used the old pages. */
+    if (flags & COMMIT_FLUSHES && session->confirmed < session->remapped)
+        error_set(&error, PYXFER_STALE, "the peer's GPU memory was remapped in mid-transfer");
     bool failed = error.status || (flags & COMMIT_HAS_REQUEST && rts_check(session, id, &error)) ||
                   (flags & COMMIT_NOTIFIES &&
                    notifications_add(&session->base.context->notifications,

@@ -83,6 +83,18 @@ struct region *target_remove_region(struct target *target, uint64_t key, uint64_
     return region;
 }
 
+void target_renew_region(struct target *target, const struct region *region)
+{
+    domain_lock(&target->domain);
+    EACH_INCOMING (session, target)
+        if (table_find_key(&target->context->regions, region->key) == region &&
+            is_news_to(session, region)) {
+            session->remapped = revocation_send(session, MESSAGE_REVOKE_REGION, region->key, NULL);
+            announce(&session->base, region);
+        }
+    domain_unlock(&target->domain);
+}
+
 static bool is_any_awaited(const struct target *target, uint64_t revocation)
 {
     EACH_INCOMING (session, target)

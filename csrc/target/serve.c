@@ -191,16 +191,25 @@ static pyxfer_status count_reply(struct incoming_rail *rail)
     return rail->replies.failed ? error_no_memory(error) : PYXFER_OK;
 }
 
-/* The part of a commit that may block, and so is done before the lock is taken. */
-static void flush_if_asked(struct incoming_rail *rail, struct bytes message)
+/* The part of a commit that takes the driver. The messages behind it wait, to keep their order. */
+static pyxfer_status flush_if_asked(struct incoming_rail *rail, struct bytes message)
 {
+    struct devices *devices = rail->rail.context->devices;
     struct reader in = reader_of(message);
     get_u64(&in); /* its position: flushing for a repeat does no harm */
     bool commits = get_u8(&in) == MESSAGE_COMMIT;
     get_u64(&in);
     rail->flush.status = PYXFER_OK;
-    if (commits && get_u8(&in) & COMMIT_FLUSHES)
-        device_flush_remote_writes(rail->rail.context->devices, &rail->flush);
+    if (!commits || !(get_u8(&in) & COMMIT_FLUSHES))
+        return PYXFER_OK;
+    if (!rail->flush_ticket) {
+        rail->flush_ticket = device_ask(devices, DEVICE_FLUSH | DEVICE_CHECK_ALL);
+        rail->rail.gpu.last_progress = clock_now();
+    }
+    if (device_poll(devices, rail->flush_ticket, &rail->flush) == PYXFER_PENDING)
+        return PYXFER_PENDING;
+    rail->flush_ticket = 0;
+    return PYXFER_OK;
 }
 
 pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header, struct bytes body)
@@ -216,9 +225,9 @@ pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header,
         put_raw(&rail->replies, body.data, body.length);
         return count_reply(rail);
     }
-    if (header.type == FRAME_MESSAGE)
-        flush_if_asked(rail, body);
-    else if (header.type != FRAME_HEARTBEAT)
+    if (header.type == FRAME_MESSAGE && flush_if_asked(rail, body))
+        return PYXFER_PENDING;
+    if (header.type != FRAME_MESSAGE && header.type != FRAME_HEARTBEAT)
         return wire_violation(&base->pipe->error, "a frame that has no place here");
     return session_receive_frame(&rail->member, header, body, &rail->traffic);
 }

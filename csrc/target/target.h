@@ -32,3 +32,6 @@ pyxfer_status arrival_expect(struct target *target, uint64_t request, uint32_t s
                              double timeout, struct pyxfer_transfer **handle, struct error *error);
 /* It completes as soon as it is fenced. */
 void arrival_revoke(struct pyxfer_transfer *handle);
+
+/* Revokes a region whose transports' keys have changed, and announces it again under its key. */
+void target_renew_region(struct target *target, const struct region *region);

@@ -50,7 +50,9 @@ struct pieces {
     size_t group_count;                         /* of local.groups */
     const struct remote_memory *const *remotes; /* one for each group */
     bool writes;
-    bool needs_flush; /* post() sets it if the bytes show only after the target flushes its GPUs */
+    /* post() sets these. The bytes count only once the target has flushed and checked its GPU
+     * memory, once we have flushed ours, and once we have checked ours: see device_pin(). */
+    bool needs_flush, needs_local_flush, is_pinned;
 };
 
 enum posting {
@@ -219,6 +221,9 @@ struct transport_ops {
                             struct error *error);
     void (*publish)(struct transport *transport, const struct memory *memory, struct writer *keys);
     const char *(*explain)(struct transport *transport, const struct memory *memory);
+
+    /* Optional: the memory `is_remapped`, so let go of its old pages. It stays attached. */
+    void (*release_pages)(struct transport *transport, struct memory *memory);
 
     /* Optional. report() is quick, and adds members to the transport's object in the engine's
      * report. survey() adds members to a host's survey. */

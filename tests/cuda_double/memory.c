@@ -186,6 +186,23 @@ void *double_backing(uint64_t address, size_t length)
     return on_device ? (char *)address + ARENA : NULL;
 }
 
+/* The same, at addresses that keep these pages whatever is mapped there later. To munmap(). */
+void *double_hold_pages(uint64_t address, size_t length)
+{
+    size_t page = (size_t)getpagesize();
+    uint64_t start = address / page * page, end = roundup(address + length, page);
+    char *held = mmap(NULL, end - start, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pthread_mutex_lock(&lock);
+    for (uint64_t at = start, next = 0; at < end; at = next) {
+        const struct block *block = find(at);
+        next = MIN(end, roundup(block->address + block->backing.size, page));
+        REQUIRE(mremap((char *)at + ARENA, 0, next - at, MREMAP_MAYMOVE | MREMAP_FIXED,
+                       held + (at - start)) != MAP_FAILED);
+    }
+    pthread_mutex_unlock(&lock);
+    return held + (address - start);
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 {
     BEGIN(NO_CAPTURE);
@@ -319,7 +336,7 @@ CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr address, size_t siz
     if (lacks("dmabuf"))
         return CUDA_ERROR_NOT_SUPPORTED;
     if (!block || (block->kind > ASYNC && block->kind != CREATED) || address % page ||
-        size % page || address + size > block->address + roundup(block->backing.size, page) ||
+        size % page || !within_one_allocation(address, size - page + 1) ||
         (block->kind == ASYNC && block->backing.size < 100 * MIB) ||
         type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)
         return CUDA_ERROR_INVALID_VALUE;

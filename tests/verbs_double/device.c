@@ -260,11 +260,16 @@ int ibv_fork_init(void)
     return 0;
 }
 
-static void *gpu_backing(uint64_t address, size_t length)
+static void *ask_cuda_double(const char *name, uint64_t address, size_t length)
 {
     void *cuda = dlopen("libcuda.so.1", RTLD_NOLOAD | RTLD_LAZY);
-    void *(*backing)(uint64_t, size_t) = cuda ? dlsym(cuda, "double_backing") : NULL;
-    return backing ? backing(address, length) : NULL;
+    void *(*call)(uint64_t, size_t) = cuda ? dlsym(cuda, name) : NULL;
+    return call ? call(address, length) : NULL;
+}
+
+static void *gpu_backing(uint64_t address, size_t length)
+{
+    return ask_cuda_double("double_backing", address, length);
 }
 
 static struct ibv_mr *refuse(int number)
@@ -292,7 +297,8 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, size_t len
     uint32_t key = last_key += 2;
     if (region) {
         *region = (struct region){{pd->context, pd, (void *)address, length, 0, key, key + 1},
-                                  backing ? backing : (char *)address,
+                                  backing ? ask_cuda_double("double_hold_pages", address, length)
+                                          : (char *)address,
                                   access,
                                   backing,
                                   regions};
@@ -342,9 +348,13 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     struct region **link = &regions;
     while (&(*link)->mr != mr)
         link = &(*link)->next;
-    *link = (*link)->next;
+    const struct region *region = *link;
+    *link = region->next;
     pthread_mutex_unlock(&lock);
-    note(mr->context, "deregister length=%zu gpu=%d", mr->length, ((struct region *)mr)->on_gpu);
+    note(mr->context, "deregister length=%zu gpu=%d", mr->length, region->on_gpu);
+    size_t into_page = (uintptr_t)region->bytes % (size_t)getpagesize();
+    if (region->on_gpu)
+        munmap(region->bytes - into_page, into_page + mr->length);
     free(mr);
     return 0;
 }

@@ -1,6 +1,7 @@
 #include "memory/device.h"
 
 #include "memory/cuda/copier.h"
+#include "memory/cuda/direct.h"
 #include "memory/cuda/watcher.h"
 
 #include <inttypes.h>
@@ -12,6 +13,7 @@ struct devices {
     const struct settings *settings;
     struct log *log;
     struct watcher watcher;
+    struct direct direct;
     pthread_mutex_t opening;
     struct copier *_Atomic copiers[MAX_GPUS];
 };
@@ -23,6 +25,7 @@ struct devices *devices_open(const struct settings *settings, struct log *log)
         return NULL;
     devices->settings = settings;
     devices->log = log;
+    direct_init(&devices->direct);
     watcher_init(&devices->watcher);
     pthread_mutex_init(&devices->opening, NULL);
     return devices;
@@ -30,6 +33,7 @@ struct devices *devices_open(const struct settings *settings, struct log *log)
 
 void devices_close(struct devices *devices)
 {
+    direct_close(&devices->direct);
     watcher_close(&devices->watcher);
     for (size_t ordinal = 0; ordinal < MAX_GPUS; ordinal++)
         if (devices->copiers[ordinal])
@@ -214,22 +218,9 @@ bool device_needs_flush(const struct place *place)
     return gpu && gpu->needs_flush;
 }
 
-pyxfer_status device_flush_remote_writes(struct devices *devices, struct error *error)
+struct direct *devices_direct(struct devices *devices)
 {
-    for (unsigned ordinal = 0; ordinal < MAX_GPUS; ordinal++) {
-        if (!devices->copiers[ordinal] || !gpu_at(ordinal)->needs_flush)
-            continue;
-        CUstreamCaptureMode mode;
-        if (gpu_enter(gpu_at(ordinal), &mode, error))
-            return error->status;
-        CUresult result =
-            cuda.cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                                            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
-        gpu_leave(mode);
-        if (cuda_check(result, "flush a NIC's writes to the GPU", error))
-            return error->status;
-    }
-    return PYXFER_OK;
+    return &devices->direct;
 }
 
 static void survey_gpu(const struct gpu *gpu, struct json *json)

@@ -2,6 +2,7 @@ c_sources += files(
   'copier.c',
   'copy.c',
   'device.c',
+  'direct.c',
   'driver.c',
   'gpu.c',
   'launch.c',

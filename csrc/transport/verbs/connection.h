@@ -67,7 +67,6 @@ struct connection {
     /* Work requests and slices. The counts wrap. */
     uint32_t posted, signalled, retired, receives_used;
     uint32_t slices_posted, slices_done, slices_reaped;
-    uint32_t unflushed; /* slices to reap, up to the last read that a GPU must flush */
     struct {
         bool started;
         size_t span, group, done; /* `done` is bytes of that span */

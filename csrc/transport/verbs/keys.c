@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { FLAG_NEEDS_FLUSH = 1, FLAG_IS_DIRECT = 2, FLAG_HAS_TRAILER = 4 };
+enum { FLAG_NEEDS_FLUSH = 1, FLAG_IS_DIRECT = 2, FLAG_HAS_TRAILER = 4, FLAG_IS_REMAPPABLE = 8 };
 
 #define TRAILER_END_BYTES (sizeof(uint64_t) + sizeof(uint32_t) + 1)
 #define MAX_FRESH_BYTES (MAX_BLOB - KIB) /* what an endpoint leaves */
@@ -17,12 +17,13 @@ void keys_publish(struct transport *transport, const struct memory *memory, stru
     bool has_trailer = reopenings || attachment->readable_word;
     put_u8(keys, (uint8_t)attachment->shift);
     put_u8(keys, (attachment->needs_flush ? FLAG_NEEDS_FLUSH : 0) |
+                     (memory->pin ? FLAG_NEEDS_FLUSH | FLAG_IS_REMAPPABLE : 0) |
                      (attachment->adapters ? FLAG_IS_DIRECT : 0) |
                      (has_trailer ? FLAG_HAS_TRAILER : 0));
     for (size_t i = 0; i < verbs->adapter_count; i++) {
         const struct chunk *chunks = region_chunks(verbs, memory, i);
         put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->place));
-        put_u8(keys, chunks != NULL);
+        put_u8(keys, chunks && !memory->is_remapped);
         for (size_t k = 0; k < attachment->chunk_count; k++)
             put_u32(keys, chunks ? chunks[k].rkey : 0);
     }
@@ -64,6 +65,7 @@ struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter)
         .distance = MIN(entry[0], DISTANCE_NEVER),
         .shift = keys.data[0],
         .needs_flush = keys.data[1] & FLAG_NEEDS_FLUSH,
+        .is_remappable = keys.data[1] & FLAG_IS_REMAPPABLE,
         .is_direct = keys.data[1] & FLAG_IS_DIRECT,
         .rkeys = entry[1] ? entry + 2 : NULL,
     };

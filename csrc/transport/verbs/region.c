@@ -128,6 +128,7 @@ static int register_chunks(const struct job *job, int dmabuf)
             return failure;
         }
         chunks[i].rkey = chunks[i].mr->rkey;
+        chunks[i].lkey = chunks[i].mr->lkey;
     }
     return 0;
 }
@@ -430,6 +431,10 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory, 
     pthread_rwlock_rdlock(&verbs->registering);
     pyxfer_status status = attach(verbs, memory, error);
     pthread_rwlock_unlock(&verbs->registering);
+    const struct attachment *attachment = memory->attachments[transport->context.slot];
+    if (!status && attachment->adapters && memory->place.kind != PYXFER_HOST_MEMORY &&
+        (status = device_pin(transport->context.devices, memory, error)))
+        region_detach(transport, memory, error);
     return status;
 }
 
@@ -441,6 +446,19 @@ pyxfer_status region_detach(struct transport *transport, struct memory *memory, 
     detach(verbs, memory);
     pthread_rwlock_unlock(&verbs->registering);
     return PYXFER_OK;
+}
+
+void region_release_pages(struct transport *transport, struct memory *memory)
+{
+    struct verbs *verbs = verbs_of(transport);
+    struct attachment *attachment = memory->attachments[transport->context.slot];
+    pthread_rwlock_rdlock(&verbs->registering);
+    pthread_mutex_lock(&verbs->lock);
+    list_remove(&attachment->node);
+    pthread_mutex_unlock(&verbs->lock);
+    for (size_t i = 0; i < verbs->adapter_count; i++)
+        release_chunks(verbs, attachment, i);
+    pthread_rwlock_unlock(&verbs->registering);
 }
 
 void regions_release(struct verbs *verbs, size_t adapter)
@@ -466,5 +484,7 @@ void regions_register_again(struct verbs *verbs, size_t adapter)
 const char *region_explain(struct transport *transport, const struct memory *memory)
 {
     const struct attachment *attachment = memory->attachments[transport->context.slot];
+    if (memory->is_remapped)
+        return "staged: the application has put other pages under it; register it again";
     return attachment ? attachment->description : NULL;
 }

@@ -69,16 +69,16 @@ static bool begin_slice(struct connection *connection, struct pieces *pieces)
     if (!pieces->local.count ||
         (pieces->local.count > FEW_PIECES && pieces->local.bytes < pieces->local.count * threshold))
         return false;
-    bool needs_flush = false;
+    pieces->needs_flush = pieces->needs_local_flush = pieces->is_pinned = false;
     for (size_t group = 0; group < pieces->group_count; group++) {
         struct keys keys = keys_of(connection, pieces, group);
-        if (!keys.chunks || !keys.remote.rkeys)
+        const struct memory *local = pieces->local.groups[group].memory;
+        if (!keys.chunks || !keys.remote.rkeys || local->is_remapped)
             return false;
-        needs_flush |= pieces->writes ? keys.remote.needs_flush : keys.local->needs_flush;
+        pieces->needs_flush |= pieces->writes ? keys.remote.needs_flush : keys.remote.is_remappable;
+        pieces->needs_local_flush |= !pieces->writes && keys.local->needs_flush;
+        pieces->is_pinned |= local->pin != NULL;
     }
-    pieces->needs_flush = needs_flush && pieces->writes;
-    if (needs_flush && !pieces->writes)
-        connection->unflushed = connection->slices_posted + 1 - connection->slices_reaped;
     memset(&connection->cursor, 0, sizeof connection->cursor);
     connection->cursor.started = true;
     return true;
@@ -133,8 +133,8 @@ static uint32_t build_requests(struct connection *connection, const struct piece
             request->wr.rdma.rkey = rkey;
             bytes = 0;
         }
-        *entry++ = (struct ibv_sge){local, (uint32_t)length,
-                                    keys.chunks[here >> keys.local->shift].mr->lkey};
+        *entry++ =
+            (struct ibv_sge){local, (uint32_t)length, keys.chunks[here >> keys.local->shift].lkey};
         request->num_sge++;
         bytes += length;
         request->send_flags = bytes <= max_inline ? IBV_SEND_INLINE : 0;
@@ -185,11 +185,6 @@ int slices_reap(struct pipe *pipe)
     if (connection->slices_done != connection->slices_posted && connection_poll(connection))
         return -1;
     uint32_t count = connection->slices_done - connection->slices_reaped;
-    if (count && connection->unflushed) {
-        if (device_flush_remote_writes(connection->verbs->transport.context.devices, &pipe->error))
-            return -1;
-        connection->unflushed -= MIN(count, connection->unflushed);
-    }
     connection->slices_reaped = connection->slices_done;
     return (int)count;
 }

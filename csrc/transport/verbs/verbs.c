@@ -171,6 +171,7 @@ const struct transport_ops verbs_transport = {
     .attach = region_attach,
     .detach = region_detach,
     .publish = keys_publish,
+    .release_pages = region_release_pages,
     .explain = region_explain,
     .report = verbs_report,
     .survey = verbs_survey,

@@ -155,8 +155,8 @@ static inline size_t count_chunks(uint64_t length, unsigned shift)
 }
 
 struct chunk {
-    struct ibv_mr *mr;     /* for those who have a connection on its adapter, or `registering` */
-    _Atomic uint32_t rkey; /* for anyone */
+    struct ibv_mr *mr; /* for those who have a connection on its adapter, or `registering` */
+    _Atomic uint32_t rkey, lkey; /* for anyone */
 };
 
 /* A region is registered in chunks of 2 to the power `shift` bytes. */
@@ -189,6 +189,7 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory,
 pyxfer_status region_detach(struct transport *transport, struct memory *memory,
                             struct error *error);
 const char *region_explain(struct transport *transport, const struct memory *memory);
+void region_release_pages(struct transport *transport, struct memory *memory);
 /* Both are for every region on one adapter, with `registering` held alone. */
 void regions_release(struct verbs *verbs, size_t adapter);
 void regions_register_again(struct verbs *verbs, size_t adapter);
@@ -204,7 +205,7 @@ struct remote_address {
 struct remote_keys {
     enum distance distance;
     unsigned shift;
-    bool needs_flush;
+    bool needs_flush, is_remappable;
     bool is_direct;       /* on some NIC */
     const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
     struct remote_address readable_word;
