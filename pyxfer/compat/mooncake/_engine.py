@@ -7,7 +7,7 @@ from typing import NoReturn
 import pyxfer
 from pyxfer.compat import _config
 from pyxfer.compat._config import log
-from pyxfer.compat.mooncake import _types
+from pyxfer.compat.mooncake import _sleep, _types
 from pyxfer.compat.mooncake._base import coded
 from pyxfer.compat.mooncake._regions import Regions
 from pyxfer.compat.mooncake._session import Session, nic_matrix
@@ -52,8 +52,11 @@ class TransferEngine(Regions, Transfers):
                 old.engine.close()
             try:
                 self._session = Session(local_hostname, metadata, protocol, device_name)
+                _sleep.guard_local_memory(self)
                 for address, region in self._regions.items():
-                    self._regions[address] = self._register(address, region.nbytes, region.access)
+                    if region not in self._asleep:
+                        fresh = self._register(address, region.nbytes, region.access)
+                        self._regions[address] = fresh
             except (pyxfer.Error, ValueError, OSError, ModuleNotFoundError) as error:
                 log.error("initialize(%r) gives -1: %s", local_hostname, _config.blame(error))
                 self._session = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyxfer
 from pyxfer._native import ffi
-from pyxfer.compat.mooncake import _types
+from pyxfer.compat.mooncake import _sleep, _types
 from pyxfer.compat.mooncake._base import Base, coded
 from pyxfer.compat.mooncake._batches import MalformedError, Numbers, words
 
@@ -26,6 +26,7 @@ class Regions(Base):
         super().__init__()
         self._lock = threading.RLock()  # no transfer takes it
         self._regions: dict[int, pyxfer.Region] = {}
+        self._asleep: set[pyxfer.Region] = set()  # of those, the ones withdrawn while vLLM sleeps
         self._managed: dict[int, mmap.mmap] = {}
 
     def _register(self, address: int, length: int, access: Any) -> pyxfer.Region:
@@ -46,6 +47,8 @@ class Regions(Base):
                     region.unregister()
                 raise
             self._regions |= added
+        if any(region.memory == "cuda" for region in added.values()):
+            _sleep.follow(self)
         return 0
 
     def _unregister_all(self, addresses: Numbers) -> int:

@@ -24,8 +24,8 @@ class Target:
 
     __slots__ = ("asynchronous", "blocking", "peer")
 
-    def __init__(self, peer: pyxfer.Peer) -> None:
-        engine, connection, flags = peer._engine, peer._connection, lib.PYXFER_ALLOW_UNREGISTERED
+    def __init__(self, peer: pyxfer.Peer, flags: int) -> None:
+        engine, connection = peer._engine, peer._connection
         self.peer = peer
         self.blocking = Submitter(engine, connection, flags, blocks=True)
         self.asynchronous = Submitter(engine, connection, flags)
@@ -43,6 +43,7 @@ class Session:
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
         self.targets: dict[str, Target] = {}
         self._sweep_at = _SWEEP_AT
+        self._flags: int = lib.PYXFER_ALLOW_UNREGISTERED
 
     def target(self, session_id: str) -> Target:
         """This waits for no connection, so a frozen peer holds no lock."""
@@ -57,7 +58,15 @@ class Session:
             host, port = _config.split_address(session_id, needs_port=True)
             name = _config.join_address(host, self._default_port if port is None else port)
         peer = self.engine.connect(name, timeout=self.connect_timeout, wait=False)
-        return self.targets.setdefault(session_id, Target(peer))
+        return self.targets.setdefault(session_id, Target(peer, self._flags))
+
+    def allow_unregistered(self, allowed: bool) -> None:
+        """Say whether transfers may use local memory that is in no region, as Mooncake's may."""
+        flags = lib.PYXFER_ALLOW_UNREGISTERED if allowed else 0
+        if flags != self._flags:
+            self._flags = flags
+            for session_id, target in self.targets.copy().items():
+                self.targets[session_id] = Target(target.peer, flags)
 
     def peer(self, session_id: str) -> pyxfer.Peer:
         return self.target(session_id).peer
