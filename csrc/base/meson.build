@@ -11,5 +11,6 @@ c_sources += files(
   'process.c',
   'ready_fd.c',
   'settings.c',
+  'spin.c',
   'text.c',
 )

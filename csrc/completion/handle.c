@@ -1,7 +1,7 @@
 #include "completion/handle.h"
 
+#include "base/spin.h"
 #include "loop/loop.h"
-#include "loop/spin.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "loop/task.h"
 
 #include "base/process.h"
-#include "loop/spin.h"
+#include "base/spin.h"
 #include "loop/worker.h"
 
 #include <sys/epoll.h>

@@ -1,6 +1,6 @@
 #include "loop/worker.h"
 
-#include "loop/spin.h"
+#include "base/spin.h"
 #include "loop/timer.h"
 
 #include <poll.h>

@@ -57,7 +57,7 @@ struct CUevent_st {
 };
 
 static CUstream streams;
-static bool has_released_kernel;
+static bool has_released_kernel, skips_kernels;
 static long busy_streams, most_busy_streams;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 
@@ -458,6 +458,12 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     return strcmp(name, "pyxfer_copy") ? NOT_FOUND : CUDA_SUCCESS;
 }
 
+/* From now on a launch does nothing, which leaves the engine's own time to be measured. */
+void double_skip_kernels(void)
+{
+    skips_kernels = true;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
                         CUstream stream, void **arguments, void **extra)
@@ -466,6 +472,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     REQUIRE(function == (CUfunction)current() && blocks > 0 && threads == BLOCK_THREADS);
     REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared && !extra);
     tally("blocks", blocks);
+    if (skips_kernels)
+        return CUDA_SUCCESS;
     return enqueue(stream, (struct work){.kind = has_released_kernel ? RELEASED_KERNEL : KERNEL,
                                          .to = has_released_kernel ? 0 : *(uintptr_t *)arguments[2],
                                          .from = *(uintptr_t *)arguments[0],

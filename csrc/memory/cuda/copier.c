@@ -2,9 +2,9 @@
 
 #include "base/futex.h"
 #include "base/process.h"
+#include "base/spin.h"
 #include "memory/cuda/kernel_ptx.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 
@@ -122,9 +122,11 @@ static int64_t attend(struct copy *copy)
 /* Returns at `due`, or when there is news. It does not sleep before `awake_until`. */
 static void rest(struct copier *copier, unsigned seen, int64_t due, int64_t awake_until)
 {
+    struct spin *spin = spin_of_thread();
+    spin->idle_since = 0;
     for (int64_t now; copier->news == seen && (now = clock_now()) < due;) {
-        if (due - now < SHORTEST_SLEEP || now < awake_until) {
-            sched_yield();
+        if ((due - now < SHORTEST_SLEEP || now < awake_until) && spin_is_allowed(spin, now)) {
+            spin_pause(spin, false, now);
             continue;
         }
         copier->is_asleep = true;

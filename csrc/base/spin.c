@@ -1,4 +1,4 @@
-#include "loop/spin.h"
+#include "base/spin.h"
 
 #include "base/util.h"
 
