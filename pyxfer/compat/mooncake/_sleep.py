@@ -1,9 +1,9 @@
 """Follows vLLM's sleep mode, which takes the pages from under registered addresses.
 
-vLLM tells its connectors nothing, and a NIC or a peer that maps a region would keep the old pages
-allocated, and go on using them. So this hooks its allocator, which is already imported wherever a
-region lies in its pool. Regions are withdrawn before their pages go, and registered again once
-pages and contents are back.
+vLLM tells its connectors nothing. The engine notices by itself, but only afterwards: too late for a
+copy that is under way, and NICs do not get the new pages. So this hooks vLLM's allocator, which is
+already imported wherever a region lies in its pool. Regions are unregistered before their pages go,
+and registered again once pages and contents are back.
 """
 
 import functools
@@ -67,8 +67,8 @@ def _hook(module: Any) -> None:
         sleep, wake_up, create_and_map, unmap_and_release, synchronize = _NEEDED(module)
     except AttributeError as error:
         log.warning(
-            "pyxfer cannot follow this vLLM's sleep mode (%s): restart a server that has slept, or "
-            "its KV cache may not transfer",
+            "pyxfer cannot follow this vLLM's sleep mode (%s): let transfers end before a sleep, "
+            "and expect slower RDMA after it",
             error,
         )
         return
