@@ -24,7 +24,8 @@ void worker_post(struct task *task)
     struct worker *worker = task->worker;
     pthread_mutex_lock(&worker->inbox_lock);
     list_append(&worker->inbox, &task->node);
-    task->is_in_inbox = worker->has_mail = true;
+    task->is_in_inbox = true;
+    worker->has_mail = true;
     pthread_mutex_unlock(&worker->inbox_lock);
     worker_wake(worker);
 }

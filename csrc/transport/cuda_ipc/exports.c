@@ -171,13 +171,12 @@ static void send_revocation(struct ipc_peer *peer, struct exported *exported, bo
 
 static void attend_revoked(struct ipc_peer *peer, bool is_ending)
 {
-    for (struct exported *kept = NULL, *exported; (exported = next_revoked(peer, kept));) {
+    for (struct exported *next = next_revoked(peer, NULL), *exported; (exported = next);) {
+        next = next_revoked(peer, exported);
         if (!exported->is_revocation_sent)
             send_revocation(peer, exported, is_ending);
-        if (is_out(exported) && !peer->has_hung_up) {
-            kept = exported;
+        if (is_out(exported) && !peer->has_hung_up)
             continue;
-        }
         pthread_mutex_lock(&peer->lock);
         list_remove(&exported->node);
         pthread_mutex_unlock(&peer->lock);

@@ -168,7 +168,7 @@ pyxfer_status ipc_dial(struct ipc_home *home, struct ipc_destination *destinatio
         drop_peer(destination);
     pyxfer_status status = destination->peer ? ring_dial(destination->name, -1, &ring, error)
                                              : dial_first(home, destination, &ring, error);
-    struct ipc_pipe *self = status ? NULL : wrap(home, ring, error);
+    struct ipc_pipe *self = status || !ring ? NULL : wrap(home, ring, error);
     if (!self) {
         if (destination->peer)
             ipc_peer_release(destination->peer);

@@ -98,7 +98,7 @@ static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
     if (!plan)
         return error_no_memory(error);
     struct reader reader = reader_of(offer);
-    *plan = (struct ipc_plan){.plan = {1, &plan->path},
+    *plan = (struct ipc_plan){.plan = {.count = 1, .paths = &plan->path},
                               .path = {.variants = 1, .local_name = "gpu", .remote_name = "gpu"},
                               .home = &ipc_of(transport)->home,
                               .same_process = get_u64(&reader) == process_token()};
