@@ -18,6 +18,12 @@ void frame_end(struct writer *out, size_t start)
                sizeof length);
 }
 
+void frame_add_flags(struct writer *out, size_t start, unsigned flags)
+{
+    if (!out->failed)
+        out->data[start + offsetof(struct frame_header, flags)] |= (uint8_t)flags;
+}
+
 void put_outcome(struct writer *out, const struct error *error)
 {
     bool failed = error && error->status;

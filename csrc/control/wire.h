@@ -28,11 +28,16 @@ enum frame_type {
     FRAME_READ = 10,
     FRAME_DATA = 11,
     FRAME_ACK = 12,
+    /* Only on RDMA, with FEATURE_RDMA_EXTENSIONS. */
+    FRAME_WANT_BUFFER = 13,
+    FRAME_BUFFER = 14,
+    FRAME_RETURN_BUFFER = 15,
 };
 
 enum frame_flag {
     FRAME_WANTS_ANSWER = 1, /* HEARTBEAT */
     FRAME_STREAMING = 2,    /* WRITE and READ */
+    FRAME_BUFFERED = 4,     /* WRITE and DATA: the payload is in a buffer. READ: it may be */
 };
 
 /* What a MESSAGE frame carries. */
@@ -65,6 +70,7 @@ struct frame_header {
 /* frame_begin() returns what frame_end() needs to fill in the length. */
 size_t frame_begin(struct writer *out, enum frame_type type, unsigned flags);
 void frame_end(struct writer *out, size_t start);
+void frame_add_flags(struct writer *out, size_t start, unsigned flags);
 
 /* An outcome is a status and its message. NULL stands for success. */
 void put_outcome(struct writer *out, const struct error *error);

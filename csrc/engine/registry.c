@@ -57,8 +57,8 @@ static void notice_remap(void *argument, struct memory *memory)
     struct pyxfer_engine *engine = argument;
     struct region *region = CONTAINER_OF(memory, struct region, local);
     log_write(&engine->context.log, LOG_WARNING,
-              "the GPU pages under %s have changed, as in a sleep mode. RDMA stages it through "
-              "host memory until it is registered again",
+              "the GPU pages under %s have changed, as in a sleep mode. RDMA copies it through "
+              "buffers until it is registered again",
               region_label(region).text);
     target_renew_region(engine->target, region);
 }

@@ -65,6 +65,8 @@ static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice 
 /* Returns false if there is no memory. */
 static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
 {
+    const struct pieces *pieces = &rail->sending.expansion.pieces;
+    bool has_buffers = rail->rail.pipe->ops->post && pieces->has_buffers;
     struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->sending.expansion, true);
     if (!payload)
         return false;
@@ -74,9 +76,16 @@ static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
     size_t count = listing_count(&payload->listing), start = begin_frame(out, slice, count);
     for (size_t i = 0; i < count; i++)
         descriptors_write_run(out, remotes[i].key, &remotes[i].run);
+    if (has_buffers && !writes) {
+        const struct place *place = &pieces->local.groups->memory->place;
+        frame_add_flags(out, start, FRAME_BUFFERED);
+        put_raw(out, place->uuid, sizeof place->uuid);
+    }
     frame_end(out, start);
     slice->is_off_wire = writes && !out->failed;
     (slice->is_off_wire ? gpu_payload_send : gpu_payload_discard)(&rail->rail, payload);
+    if (has_buffers && slice->is_off_wire)
+        buffered_choose(&rail->rail, payload, pieces->remotes[0]->place.uuid);
     return !out->failed;
 }
 
@@ -241,7 +250,7 @@ pyxfer_status request_gpu_done(struct rail *base, struct gpu_payload *payload, b
 }
 
 static pyxfer_status receive_gpu_data(struct outgoing_rail *rail, struct slice *slice,
-                                      struct error *error)
+                                      bool is_buffered, struct error *error)
 {
     struct use_count *users = &slice->transfer->handle.users;
     bool is_user = use_count_acquire(users);
@@ -253,16 +262,17 @@ static pyxfer_status receive_gpu_data(struct outgoing_rail *rail, struct slice *
     rail->receiving.slice = slice;
     slice->is_copying = true;
     gpu_payload_receive(&rail->rail, payload);
-    return PYXFER_OK;
+    return is_buffered ? buffered_accept(&rail->rail, payload) : PYXFER_OK;
 }
 
-static pyxfer_status receive_data(struct outgoing_rail *rail, struct error *error)
+static pyxfer_status receive_data(struct outgoing_rail *rail, bool is_buffered, struct error *error)
 {
     struct slice *slice = oldest_unanswered(rail);
-    if (!slice || slice->transfer->writes || rail->receiving.slice)
+    if (!slice || slice->transfer->writes || rail->receiving.slice ||
+        (is_buffered && !slice->is_on_device))
         return wire_violation(error, "data that nobody asked for");
     if (slice->is_on_device)
-        return receive_gpu_data(rail, slice, error);
+        return receive_gpu_data(rail, slice, is_buffered, error);
     struct use_count *users = &slice->transfer->handle.users;
     /* If the count is closed, the payload finds it so too, and never looks at the spans. */
     if (use_count_acquire(users)) {
@@ -303,7 +313,7 @@ pyxfer_status request_receive_frame(struct rail *base, struct frame_header heade
     case FRAME_ACK:
         return receive_ack(rail, body, &base->pipe->error);
     case FRAME_DATA:
-        return receive_data(rail, &base->pipe->error);
+        return receive_data(rail, header.flags & FRAME_BUFFERED, &base->pipe->error);
     case FRAME_HEARTBEAT:
     case FRAME_MESSAGE: /* only initiators move one-sided bytes, so there are none to count */
         return session_receive_frame(&rail->member, header, body, &(struct traffic){0});

@@ -14,6 +14,7 @@ void gpu_init(struct rail *rail)
     list_init(&gpu->in.payloads);
     list_init(&gpu->out.payloads);
     list_init(&gpu->spares);
+    list_init(&gpu->buffers.with_nic);
     gpu->intake.devices = rail->context->devices;
 }
 
@@ -60,11 +61,19 @@ void gpu_payload_receive(struct rail *rail, struct gpu_payload *payload)
     rail->in.reading = READING_GPU_PAYLOAD;
 }
 
+void gpu_payload_begin(struct rail *rail, struct gpu_payload *payload)
+{
+    payload->has_begun = true;
+    if (rail->ops->gpu_begins)
+        rail->ops->gpu_begins(rail, payload);
+}
+
 pyxfer_status gpu_payload_end(struct rail *rail, struct gpu_queue *queue,
                               struct gpu_payload *payload)
 {
     list_remove(&payload->node);
     queue->payload_count--;
+    buffered_end_payload(rail, payload);
     pyxfer_status status = rail->ops->gpu_done(rail, payload, queue == &rail->gpu.out);
     gpu_payload_discard(rail, payload);
     return status;
@@ -103,24 +112,28 @@ struct gpu_copy *gpu_queue_start(struct gpu_queue *queue, struct gpu_payload *pa
     return &queue->copies[queue->copy_count++];
 }
 
+bool gpu_payload_poll(struct rail *rail, struct gpu_payload *payload, struct copy *copy)
+{
+    struct error error;
+    pyxfer_status status = copy_poll(copy, &error);
+    if (status == PYXFER_PENDING && !(gpu_payload_has_failed(payload) && copy_cancel(copy))) {
+        rail->gpu.is_waiting = true;
+        return false;
+    }
+    if (status && !payload->outcome.status)
+        payload->outcome = error;
+    rail->gpu.last_progress = clock_now();
+    gpu_payload_release(payload);
+    return true;
+}
+
 void gpu_queue_poll(struct rail *rail, struct gpu_queue *queue)
 {
-    for (struct gpu_copy *at = queue->copies; at < queue->copies + queue->copy_count; at++) {
-        if (!at->is_running)
-            continue;
-        struct error error;
-        pyxfer_status status = copy_poll(at->copy, &error);
-        if (status == PYXFER_PENDING &&
-            !(gpu_payload_has_failed(at->payload) && copy_cancel(at->copy))) {
-            rail->gpu.is_waiting = true;
-            continue;
+    for (struct gpu_copy *at = queue->copies; at < queue->copies + queue->copy_count; at++)
+        if (at->is_running && gpu_payload_poll(rail, at->payload, at->copy)) {
+            at->is_running = false;
+            at->ended = rail->gpu.last_progress;
         }
-        if (status && !at->payload->outcome.status)
-            at->payload->outcome = error;
-        at->is_running = false;
-        rail->gpu.last_progress = at->ended = clock_now();
-        gpu_payload_release(at->payload);
-    }
 }
 
 void gpu_queue_remove(struct gpu_queue *queue, struct gpu_copy *copy)
@@ -155,8 +168,11 @@ void gpu_schedule_poll(struct rail *rail, bool has_progressed)
 bool gpu_may_sleep(const struct rail *rail)
 {
     const struct rail_gpu *gpu = &rail->gpu;
+    const struct gpu_payload *first = LIST_FRONT(&gpu->out.payloads, struct gpu_payload, node);
+    bool awaits_peer = first && (first->buffered.stage == BUFFERED_ASKED ||
+                                 first->buffered.stage == BUFFERED_WRITING);
     bool needs_steps = gpu->is_waiting || gpu->intake.copy || gpu->packer.held ||
-                       (gpu->out.payload_count && !rail->out.is_blocked);
+                       (first && !awaits_peer && !rail->out.is_blocked);
     return !needs_steps || rail->task.poll_due;
 }
 
@@ -177,6 +193,7 @@ bool gpu_close(struct rail *rail)
     copy_leave_line(&gpu->packer);
     bool is_idle = close_queue(rail, &gpu->in);
     is_idle &= close_queue(rail, &gpu->out);
+    is_idle &= buffered_stop(rail);
     if (!gpu_stop_lending(rail) || !is_idle) {
         task_poll_by(&rail->task, clock_now() + MILLISECOND);
         return false;

@@ -5,6 +5,7 @@
 
 #include "base/use_count.h"
 #include "batch/listing.h"
+#include "rail/buffered.h"
 #include "transport/staging.h"
 
 #define MAX_GPU_COPIES 8 /* in each direction */
@@ -29,6 +30,7 @@ struct gpu_payload {
     unsigned copies; /* that have not been finished with */
     bool has_begun;  /* its frame has gone to the pipe */
     size_t frame_sent;
+    struct buffered buffered;
 };
 
 /* One copy of a payload. */
@@ -57,6 +59,7 @@ struct rail_gpu {
     bool is_waiting; /* for the GPU, in this step */
     int64_t last_progress;
     struct list spares;
+    struct rail_buffers buffers;
 };
 
 /* All unlocked, and for the rail's owner. */
@@ -88,13 +91,18 @@ int gpu_collect(struct rail *rail);
 void gpu_schedule_poll(struct rail *rail, bool has_progressed);
 bool gpu_may_sleep(const struct rail *rail);
 
-/* For gpu_send.c and gpu_receive.c. */
+/* For gpu_send.c, gpu_receive.c and buffered.c. */
 
 /* Makes the caller a user of the memory, unless the payload has failed, or does so now. */
 bool gpu_payload_acquire(struct gpu_payload *payload);
 void gpu_payload_release(const struct gpu_payload *payload);
 /* Whether it has failed, or does so now, being revoked or expired. */
 bool gpu_payload_has_failed(struct gpu_payload *payload);
+/* Whether one of its copies has ended, or could be taken back because it has failed. If so, the
+ * copy is a user of the memory no more. */
+bool gpu_payload_poll(struct rail *rail, struct gpu_payload *payload, struct copy *copy);
+/* Tells the role that its frame is the next in the stream. */
+void gpu_payload_begin(struct rail *rail, struct gpu_payload *payload);
 /* Tells the role, and takes it off the queue. */
 pyxfer_status gpu_payload_end(struct rail *rail, struct gpu_queue *queue,
                               struct gpu_payload *payload);

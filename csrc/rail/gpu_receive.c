@@ -53,6 +53,8 @@ ssize_t gpu_receive(struct rail *rail)
 {
     struct rail_gpu *gpu = &rail->gpu;
     struct gpu_payload *payload = CONTAINER_OF(gpu->in.payloads.previous, struct gpu_payload, node);
+    if (payload->buffered.buffer)
+        return buffered_receive(rail, payload);
     ssize_t received = 0;
     gpu->intake.awaits_gpu = gpu->in.copy_count == MAX_GPU_COPIES;
     if (!gpu->intake.awaits_gpu && gpu_payload_acquire(payload))

@@ -74,18 +74,15 @@ void gpu_pack(struct rail *rail)
         if (!at->is_running && at->copy &&
             clock_now() - at->ended > (copy_is_wanted(at->copy) ? WANTED_BUFFER_TIME : BUFFER_TIME))
             spill(at);
-    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node)
-        while (payload->unlisted.bytes && !payload->outcome.status)
+    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node) {
+        enum buffered_stage stage = payload->buffered.stage;
+        if (stage && stage < BUFFERED_GRANTED)
+            break; /* it may yet be staged, and copies keep their payloads' order */
+        while (!stage && payload->unlisted.bytes && !payload->outcome.status)
             if (!pack_some(rail, payload))
                 return;
+    }
     copy_leave_line(&rail->gpu.packer);
-}
-
-static void begin(struct rail *rail, struct gpu_payload *payload)
-{
-    payload->has_begun = true;
-    if (rail->ops->gpu_begins)
-        rail->ops->gpu_begins(rail, payload);
 }
 
 static ssize_t send_span(struct rail *rail, struct iovec *rest)
@@ -121,7 +118,7 @@ static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
         if (is_packing(queue, payload) ||
             (payload->unlisted.bytes && payload->copies < MAX_GPU_COPIES))
             return 0;
-        begin(rail, payload);
+        gpu_payload_begin(rail, payload);
     }
     ssize_t sent = 0;
     if (payload->frame_sent < payload->frame.length) {
@@ -172,7 +169,7 @@ static ssize_t send_by_reference(struct rail *rail, struct gpu_payload *payload)
         return 0;
     }
     if (sent)
-        begin(rail, payload);
+        gpu_payload_begin(rail, payload);
     size_t bytes = payload->frame.length;
     return gpu_payload_end(rail, &gpu->out, payload) ? -1 : (ssize_t)bytes;
 }
@@ -181,8 +178,9 @@ ssize_t gpu_send(struct rail *rail)
 {
     struct gpu_payload *payload = first_of(&rail->gpu.out);
     gpu_pack(rail);
-    ssize_t sent =
-        rail->pipe->ops->send_gpu ? send_by_reference(rail, payload) : send_staged(rail, payload);
+    ssize_t sent = payload->buffered.stage     ? buffered_send(rail, payload)
+                   : rail->pipe->ops->send_gpu ? send_by_reference(rail, payload)
+                                               : send_staged(rail, payload);
     rail->task.has_worked |= sent > 0;
     /* The peer cannot answer a ping that waits behind a long read, but it does make room. */
     if (sent > 0 && !rail->is_initiator)

@@ -1,4 +1,5 @@
 c_sources += files(
+  'buffered.c',
   'gpu.c',
   'gpu_receive.c',
   'gpu_send.c',

@@ -170,6 +170,7 @@ static bool rail_close(struct task *task)
     struct rail *rail = rail_of(task);
     if ((!rail->closing_since && !gpu_close(rail)) || !close_pipe(rail))
         return false;
+    buffered_free(rail);
     handshake_free(&rail->handshake);
     writer_free(&rail->in.body);
     writer_free(&rail->out.frames);

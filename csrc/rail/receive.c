@@ -75,6 +75,9 @@ static pyxfer_status pass_frame(struct rail *rail)
 {
     struct rail_input *in = &rail->in;
     in->reading = READING_HEADER;
+    if (in->header.type >= FRAME_WANT_BUFFER && in->header.type <= FRAME_RETURN_BUFFER &&
+        rail->pipe->ops->find_buffers)
+        return buffered_receive_frame(rail, in->header.type, writer_bytes(&in->body));
     pyxfer_status status = rail->ops->frame(rail, in->header, writer_bytes(&in->body));
     if (in->payload.left)
         in->reading = READING_PAYLOAD;

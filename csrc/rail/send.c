@@ -6,6 +6,8 @@ static int refill(struct rail *rail)
 {
     struct rail_output *out = &rail->out;
     out->frames.length = out->frames_sent = 0;
+    if (rail->pipe->ops->find_buffers)
+        buffered_write_frames(rail);
     int progress = rail->is_up ? rail->ops->next_output(rail) : 0;
     return progress < 0
                ? -1
@@ -48,6 +50,8 @@ int rail_send(struct rail *rail)
     size_t total = 0;
     bool progress = false;
     out->is_blocked = false;
+    if (rail->pipe->ops->find_buffers && buffered_advance(rail))
+        return -1;
     if (rail->gpu.out.payload_count)
         gpu_pack(rail);
     while (!out->is_blocked) {

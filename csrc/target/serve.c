@@ -144,6 +144,15 @@ static struct gpu_payload *move_to_gpu(struct rail *rail, const struct descripto
     return payload;
 }
 
+/* No payload follows its frame, so it is answered at once. */
+static pyxfer_status refuse_buffered(struct incoming_rail *rail)
+{
+    struct rail *base = &rail->rail;
+    if (!rail->write.outcome.status)
+        return wire_violation(&base->pipe->error, "a GPU's buffer for host memory");
+    return buffered_accept(base, NULL) ? base->pipe->error.status : serve_payload_done(base, false);
+}
+
 /* Fails only for a malformed slice. One that is refused has the reason as its outcome. Answers keep
  * their order, so only GPU payloads may follow one that is under way: for others this is PENDING.
  */
@@ -164,14 +173,21 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
         !check_regions(is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ, served) &&
         served->regions[0]->local.place.kind != PYXFER_HOST_MEMORY)
         on_gpu = move_to_gpu(base, &slice, body, served, payload);
+    bool is_buffered = header.flags & FRAME_BUFFERED && base->pipe->ops->find_buffers;
     if (on_gpu && is_write) {
         gpu_payload_receive(base, on_gpu);
+        if (is_buffered)
+            return buffered_accept(base, on_gpu);
     } else if (on_gpu) {
         frame_end(&on_gpu->frame, frame_begin(&on_gpu->frame, FRAME_DATA, 0));
         gpu_payload_send(base, on_gpu);
+        if (is_buffered) /* the reader's GPU ends the body, which is never shorter than that */
+            buffered_choose(base, on_gpu, body.data + body.length - UUID_BYTES);
     } else if ((is_write ? &base->gpu.in : &base->gpu.out)->payload_count) {
         release(served);
         return PYXFER_PENDING;
+    } else if (is_write && is_buffered) {
+        return refuse_buffered(rail);
     } else {
         payload->is_revoked = served->outcome.status || locate(&slice, served, &payload->spans);
         payload->expires = slice.expires;

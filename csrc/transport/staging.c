@@ -23,19 +23,23 @@ bool gpu_intake_is_full(const struct gpu_intake *intake)
                             !copy_pieces_left(intake->copy) || !copy_bytes_left(intake->copy));
 }
 
-/* Where in the buffer the next pieces go, as many as fit. A buffer can end at any byte, so they
- * start as far out of alignment as the first is left. Otherwise the kernel would move all the
- * aligned pieces after that one byte by byte. */
-static struct iovec room_for(const struct copy *copy, struct piece_cursor pieces)
+/* A buffer can end at any byte, so pieces start as far out of alignment as the first is left.
+ * Otherwise the kernel would move all the aligned pieces after that one byte by byte. */
+uint8_t staging_skew(const struct piece_cursor *pieces)
 {
-    uintptr_t first = (uintptr_t)pieces.run->memory->address +
-                      piece_offset(pieces.run, pieces.piece) + pieces.within;
-    return (struct iovec){copy_buffer(copy) + first % COPY_ALIGNMENT,
-                          pieces_skip(&pieces, COPY_MAX_PIECES, COPY_BUFFER_BYTES)};
+    uintptr_t first = (uintptr_t)pieces->run->memory->address +
+                      piece_offset(pieces->run, pieces->piece) + pieces->within;
+    return first % COPY_ALIGNMENT;
 }
 
-static void list_copies(struct copy *copy, struct piece_cursor *pieces, struct iovec packed,
-                        bool packs)
+/* Where in the buffer the next pieces go, as many as fit. */
+static struct iovec room_for(const struct copy *copy, struct piece_cursor pieces)
+{
+    char *start = copy_buffer(copy) + staging_skew(&pieces);
+    return (struct iovec){start, pieces_skip(&pieces, COPY_MAX_PIECES, COPY_BUFFER_BYTES)};
+}
+
+void staging_list(struct copy *copy, struct piece_cursor *pieces, struct iovec packed, bool packs)
 {
     for (size_t done = 0; done < packed.iov_len;) {
         struct piece_run next = pieces_peek(pieces, COPY_MAX_PIECES, packed.iov_len - done);
@@ -50,13 +54,13 @@ static void list_copies(struct copy *copy, struct piece_cursor *pieces, struct i
 struct iovec staging_pack(struct copy *copy, struct piece_cursor *pieces)
 {
     struct iovec packed = room_for(copy, *pieces);
-    list_copies(copy, pieces, packed, true);
+    staging_list(copy, pieces, packed, true);
     return packed;
 }
 
 void staging_unpack(struct gpu_intake *intake)
 {
-    list_copies(intake->copy, &intake->pieces, intake->staged, false);
+    staging_list(intake->copy, &intake->pieces, intake->staged, false);
 }
 
 ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake)

@@ -25,6 +25,11 @@ struct gpu_intake {
 bool gpu_intake_take_copy(struct gpu_intake *intake);
 bool gpu_intake_is_full(const struct gpu_intake *intake);
 
+/* How far into an aligned buffer these pieces are best packed. */
+uint8_t staging_skew(const struct piece_cursor *pieces);
+/* Lists the copies between the next pieces and a span of any memory that the GPU reaches. */
+void staging_list(struct copy *copy, struct piece_cursor *pieces, struct iovec packed, bool packs);
+
 /* Receives into the copy's buffer, and returns the bytes or -1. */
 ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake);
 /* Lists the copies of what staging_receive() has brought, if anything. */

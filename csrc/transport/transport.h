@@ -53,6 +53,7 @@ struct pieces {
     /* post() sets these. The bytes count only once the target has flushed and checked its GPU
      * memory, once we have flushed ours, and once we have checked ours: see device_pin(). */
     bool needs_flush, needs_local_flush, is_pinned;
+    bool has_buffers; /* post() sets it if it declines, and both ends' GPUs have buffers */
 };
 
 enum posting {
@@ -80,6 +81,13 @@ static inline uint64_t pipe_path(const char *local_name, const char *remote_name
     return text_hash(remote_name, text_hash(local_name, 0)) | 1;
 }
 
+/* How a peer's NIC reaches a GPU buffer, and a byte on the same GPU that it may read. */
+struct buffer_keys {
+    uint64_t address, readable_address;
+    uint32_t key, readable_key;
+};
+
+struct gpu_buffers;
 struct gpu_intake;
 struct piece_cursor;
 
@@ -137,6 +145,17 @@ struct pipe_ops {
      * many more posted slices, oldest first, are now complete at their destination. */
     enum posting (*post)(struct pipe *pipe, struct pieces *pieces);
     int (*reap)(struct pipe *pipe);
+
+    /* Optional, all four: see rail/buffered.h. find_buffers() gives those of the GPU with this
+     * UUID, or NULL if the pipe cannot use them. write_buffer() returns 1, or 0 if there is no
+     * room. has_written() returns 1 once the bytes are in the peer's buffer. After a 0, sleep()
+     * wakes the rail for that. */
+    struct gpu_buffers *(*find_buffers)(struct pipe *pipe, const uint8_t *gpu);
+    struct buffer_keys (*describe_buffer)(struct pipe *pipe, const struct gpu_buffers *buffers,
+                                          const char *address);
+    int (*write_buffer)(struct pipe *pipe, const struct gpu_buffers *buffers, struct iovec from,
+                        const struct buffer_keys *to, uint32_t *ticket);
+    int (*has_written)(struct pipe *pipe, uint32_t ticket);
 };
 
 /* A candidate rail. Of the paths that cost the same, the core dials just enough, in the plan's

@@ -403,6 +403,28 @@ def of_registration(trial: Entry) -> Findings:
         yield Finding("registration", "warning", message, remedy)
 
 
+def of_gpu_buffers(entries: list[Entry]) -> Findings:
+    """`entries` has one for each GPU whose memory an engine with RDMA has registered."""
+    if served := [entry for entry in entries if entry["bytes"]]:
+        yield Finding(
+            "buffers",
+            "ok",
+            "Small pieces between GPUs are gathered into large RDMA writes, through "
+            f"{_show.size(served[0]['bytes'])} of buffers on each GPU that an engine uses.",
+        )
+    lacking = defaultdict(list)
+    for entry in entries:
+        if not entry["bytes"]:
+            lacking[entry["reason"]].append(entry["pci"])
+    for reason, addresses in lacking.items():
+        yield Finding(
+            "buffers",
+            "note",
+            f"RDMA has no buffers on the GPUs at {', '.join(addresses)}, so small pieces take a "
+            f"request each, or go through host memory: {reason}.",
+        )
+
+
 def of_pairs(pairs: list[Entry], nics: list[Entry]) -> Findings:
     """`pairs` are the rails to the listener, and `nics` this host's."""
     rdma = [pair for pair in pairs if pair["transport"] == "rdma"]

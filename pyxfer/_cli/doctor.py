@@ -114,8 +114,10 @@ def _check_engine(facts: Entry, gpu_count: int, settings: Entry) -> Findings:
         for transport in engine.stats()["transports"]:
             if transport["name"] == "rdma":  # having opened the NICs, it knows more than a survey
                 rdma.update({key: transport[key] for key in rdma.keys() & transport.keys()})
+                rdma["gpu_buffers"] = transport.get("gpu_buffers", [])
     for trial in facts["trials"]:
         yield from _findings.of_registration(trial)
+    yield from _findings.of_gpu_buffers(rdma.get("gpu_buffers", []))
 
 
 def _try_memory(engine: pyxfer.Engine, memory: str) -> Entry:

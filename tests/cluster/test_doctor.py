@@ -221,7 +221,9 @@ def test_a_trial_registration_on_doubles(tmp_path, cause):
     route = result["trials"][1]["routes"]["rdma"]
     if not cause:
         assert route.startswith("dmabuf") and "dma-buf" in finding(result, "gpudirect", "ok")[0]
+        assert "64" in finding(result, "buffers", "ok")[0]
         return
+    assert "modprobe" in finding(result, "buffers", "note")[0] or cause == "allocator"
     message, remedy = finding(result, "registration", "warning")
     assert route.startswith("staged") and route in message
     assert ("expandable_segments" if cause == "allocator" else "nvidia-peermem") in remedy

@@ -59,7 +59,7 @@ def contents(node):
 def gpu_registrations(fabric, nic):
     calls = (fabric.log(nic, word) for word in ("register", "deregister"))
     made, undone = (sum(call["gpu"] for call in each) for each in calls)
-    return made - undone
+    return made - undone - 3  # the engine's own buffers
 
 
 @directions

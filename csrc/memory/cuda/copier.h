@@ -44,7 +44,7 @@ struct copy {
     uint64_t bytes;
     struct writer large_runs; /* of struct move, for the copy engines */
     struct writer page_uses, counters;
-    bool has_large_runs;
+    bool has_large_runs, needs_flush;
     struct error failure;
 
     /* The thread's own. */

@@ -92,7 +92,7 @@ void copy_clear(struct copy *copy)
     copy->pieces = copy->move_count = copy->address_count = copy->bytes = 0;
     copy->large_runs.length = 0;
     copy->large_runs.failed = copy->page_uses.failed = copy->counters.failed = false;
-    copy->has_large_runs = false;
+    copy->has_large_runs = copy->needs_flush = false;
     copy->failure.status = PYXFER_OK;
     copy->pinned->flags.has_started = copy->pinned->flags.is_cancelled = 0;
     copy->state = COPY_LISTING;
@@ -260,6 +260,11 @@ void copy_add(struct copy *copy, struct copy_end to, struct copy_end from, uint3
         else
             copy_add_moves(copy, run);
     }
+}
+
+void copy_flush_first(struct copy *copy)
+{
+    copy->needs_flush = copy->copier->gpu->needs_flush;
 }
 
 void copy_start(struct copy *copy)

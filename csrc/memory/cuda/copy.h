@@ -67,6 +67,9 @@ void copy_add_check(struct copy *copy, struct copy_end end, uint32_t count, uint
 /* Adds one to `users` until the GPU has finished with the copy, or it is released unstarted. */
 void copy_count_in(struct copy *copy, atomic_uint *users);
 
+/* It reads what a NIC has written, which some GPUs show only after a flush. */
+void copy_flush_first(struct copy *copy);
+
 void copy_start(struct copy *copy);
 
 /* OK once all bytes are visible to the CPU and to later kernels, else PENDING. After a failure

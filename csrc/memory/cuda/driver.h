@@ -103,9 +103,11 @@ enum { CUDA_CONSTANTS(ENUMERATE) };
       unsigned, CUstream, void **, void **)                                                        \
     X(cuMemAddressFree, CUdeviceptr, size_t)                                                       \
     X(cuMemAddressReserve, CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long)         \
+    X(cuMemAlloc_v2, CUdeviceptr *, size_t)                                                        \
     X(cuMemExportToShareableHandle, void *, CUmemGenericAllocationHandle,                          \
       CUmemAllocationHandleType, unsigned long long)                                               \
     X(cuMemFreeHost, void *)                                                                       \
+    X(cuMemFree_v2, CUdeviceptr)                                                                   \
     X(cuMemGetAccess, unsigned long long *, const CUmemLocation *, CUdeviceptr)                    \
     X(cuMemGetAddressRange_v2, CUdeviceptr *, size_t *, CUdeviceptr)                               \
     X(cuMemGetHandleForAddressRange, void *, CUdeviceptr, size_t, CUmemRangeHandleType,            \

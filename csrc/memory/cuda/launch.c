@@ -79,6 +79,10 @@ bool copy_launch(struct copy *copy)
     if (copy->failure.status || check_pages(copy) || !copy->bytes ||
         copy->pinned->flags.is_cancelled)
         return false;
+    if (copy->needs_flush && fails(copy, cuda.cuFlushGPUDirectRDMAWrites(
+                                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER)))
+        return false;
     const struct move *runs = (struct move *)copy->large_runs.data;
     for (size_t i = 0; i < copy->large_runs.length / sizeof *runs && !copy->failure.status; i++)
         launch_large_run(copy, runs[i]);

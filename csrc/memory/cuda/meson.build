@@ -1,4 +1,5 @@
 c_sources += files(
+  'buffers.c',
   'copier.c',
   'copy.c',
   'device.c',

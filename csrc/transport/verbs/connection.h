@@ -67,6 +67,8 @@ struct connection {
     /* Work requests and slices. The counts wrap. */
     uint32_t posted, signalled, retired, receives_used;
     uint32_t slices_posted, slices_done, slices_reaped;
+    bool awaits_buffer; /* a write from one, which `awaited` retires */
+    uint32_t awaited;
     struct {
         bool started;
         size_t span, group, done; /* `done` is bytes of that span */
@@ -85,6 +87,11 @@ static inline struct connection *connection_of(struct pipe *pipe)
 static inline uint32_t connection_free_requests(const struct connection *connection)
 {
     return connection->send_depth - (connection->posted - connection->retired);
+}
+
+static inline bool connection_has_retired(const struct connection *connection, uint32_t posted)
+{
+    return (int32_t)(connection->retired - posted) >= 0;
 }
 
 static inline uint32_t connection_max_message(const struct connection *connection)
@@ -162,6 +169,15 @@ int connection_poll(struct connection *connection);
 /* Posts the `count` linked requests that end with `last`. */
 int connection_post(struct connection *connection, struct ibv_send_wr *last, uint32_t count,
                     bool signal);
+
+/* buffers.c: as in struct pipe_ops. */
+
+struct gpu_buffers *buffers_find(struct pipe *pipe, const uint8_t *gpu);
+struct buffer_keys buffers_describe(struct pipe *pipe, const struct gpu_buffers *buffers,
+                                    const char *address);
+int buffers_write(struct pipe *pipe, const struct gpu_buffers *buffers, struct iovec from,
+                  const struct buffer_keys *to, uint32_t *ticket);
+int buffers_has_written(struct pipe *pipe, uint32_t ticket);
 
 /* slices.c */
 

@@ -177,6 +177,10 @@ static const struct pipe_ops connection_ops = {
     .meet = endpoint_read_answer,
     .post = slices_post,
     .reap = slices_reap,
+    .find_buffers = buffers_find,
+    .describe_buffer = buffers_describe,
+    .write_buffer = buffers_write,
+    .has_written = buffers_has_written,
 };
 
 pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,

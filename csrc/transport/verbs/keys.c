@@ -3,10 +3,32 @@
 
 #include <stdlib.h>
 
-enum { FLAG_NEEDS_FLUSH = 1, FLAG_IS_DIRECT = 2, FLAG_HAS_TRAILER = 4, FLAG_IS_REMAPPABLE = 8 };
+enum {
+    FLAG_NEEDS_FLUSH = 1,
+    FLAG_IS_DIRECT = 2,
+    FLAG_HAS_TRAILER = 4,
+    FLAG_IS_REMAPPABLE = 8,
+    FLAG_HAS_BUFFERS = 16,
+};
 
 #define TRAILER_END_BYTES (sizeof(uint64_t) + sizeof(uint32_t) + 1)
 #define MAX_FRESH_BYTES (MAX_BLOB - KIB) /* what an endpoint leaves */
+
+/* A writer gathers a slice before it asks for a buffer, so it should seldom be refused. */
+static bool has_buffers(const struct verbs *verbs, const struct memory *memory)
+{
+    const struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
+    uint64_t adapters = buffers_adapters(verbs, &memory->place);
+    enum distance nearest = DISTANCE_NEVER, nearest_lacking = DISTANCE_NEVER;
+    for (size_t i = 0; adapters && i < verbs->adapter_count; i++) {
+        if (attachment->adapters && !(attachment->adapters >> i & 1))
+            continue;
+        enum distance distance = adapter_distance(verbs, &verbs->adapters[i], &memory->place);
+        nearest = MIN(nearest, distance);
+        nearest_lacking = adapters >> i & 1 ? nearest_lacking : MIN(nearest_lacking, distance);
+    }
+    return nearest < nearest_lacking;
+}
 
 /* The shift and the flags, then for each NIC its distance, whether it has keys, and its keys. */
 void keys_publish(struct transport *transport, const struct memory *memory, struct writer *keys)
@@ -19,6 +41,7 @@ void keys_publish(struct transport *transport, const struct memory *memory, stru
     put_u8(keys, (attachment->needs_flush ? FLAG_NEEDS_FLUSH : 0) |
                      (memory->pin ? FLAG_NEEDS_FLUSH | FLAG_IS_REMAPPABLE : 0) |
                      (attachment->adapters ? FLAG_IS_DIRECT : 0) |
+                     (has_buffers(verbs, memory) ? FLAG_HAS_BUFFERS : 0) |
                      (has_trailer ? FLAG_HAS_TRAILER : 0));
     for (size_t i = 0; i < verbs->adapter_count; i++) {
         const struct chunk *chunks = region_chunks(verbs, memory, i);
@@ -67,6 +90,7 @@ struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter)
         .needs_flush = keys.data[1] & FLAG_NEEDS_FLUSH,
         .is_remappable = keys.data[1] & FLAG_IS_REMAPPABLE,
         .is_direct = keys.data[1] & FLAG_IS_DIRECT,
+        .has_buffers = keys.data[1] & FLAG_HAS_BUFFERS,
         .rkeys = entry[1] ? entry + 2 : NULL,
     };
     if (keys.data[1] & FLAG_HAS_TRAILER)

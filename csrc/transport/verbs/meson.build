@@ -1,5 +1,6 @@
 c_sources += files(
   'adapter.c',
+  'buffers.c',
   'endpoint.c',
   'events.c',
   'fork.c',

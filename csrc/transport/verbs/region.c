@@ -356,14 +356,15 @@ static struct registration *registration_new(struct verbs *verbs, struct attachm
     return registration;
 }
 
-static pyxfer_status register_everywhere(struct registration *registration, struct error *error)
+static pyxfer_status register_everywhere(struct registration *registration, bool is_own,
+                                         struct error *error)
 {
     register_memory(registration);
     const struct job *staged = conclude(registration);
     registration->attachment->description = describe_methods(registration, staged);
     if (!registration->attachment->description)
         return error_no_memory(error);
-    if (!staged || !staged->error.status || is_spare(registration, staged))
+    if (is_own || !staged || !staged->error.status || is_spare(registration, staged))
         return PYXFER_OK;
     return accept_staging(registration, staged, error);
 }
@@ -383,7 +384,8 @@ static void detach(struct verbs *verbs, struct memory *memory)
     memory->attachments[verbs->transport.context.slot] = NULL;
 }
 
-static pyxfer_status attach(struct verbs *verbs, struct memory *memory, struct error *error)
+static pyxfer_status attach(struct verbs *verbs, struct memory *memory, bool is_own,
+                            struct error *error)
 {
     size_t nics = verbs->adapter_count;
     unsigned shift = UNSPLIT;
@@ -413,7 +415,7 @@ static pyxfer_status attach(struct verbs *verbs, struct memory *memory, struct e
     memory->attachments[verbs->transport.context.slot] = attachment;
     struct registration *registration = registration_new(verbs, attachment, ALL_ADAPTERS);
     pyxfer_status status =
-        registration ? register_everywhere(registration, error) : error_no_memory(error);
+        registration ? register_everywhere(registration, is_own, error) : error_no_memory(error);
     free(registration);
     if (status) {
         detach(verbs, memory);
@@ -429,13 +431,26 @@ pyxfer_status region_attach(struct transport *transport, struct memory *memory, 
 {
     struct verbs *verbs = verbs_of(transport);
     pthread_rwlock_rdlock(&verbs->registering);
-    pyxfer_status status = attach(verbs, memory, error);
+    pyxfer_status status = attach(verbs, memory, false, error);
     pthread_rwlock_unlock(&verbs->registering);
     const struct attachment *attachment = memory->attachments[transport->context.slot];
     if (!status && attachment->adapters && memory->place.kind != PYXFER_HOST_MEMORY &&
         (status = device_pin(transport->context.devices, memory, error)))
         region_detach(transport, memory, error);
     return status;
+}
+
+pyxfer_status region_attach_own(struct verbs *verbs, struct memory *memory, struct error *error)
+{
+    pthread_rwlock_rdlock(&verbs->registering);
+    pyxfer_status status = attach(verbs, memory, true, error);
+    pthread_rwlock_unlock(&verbs->registering);
+    return status;
+}
+
+bool region_is_to_be_staged(const struct verbs *verbs)
+{
+    return verbs->transport.context.settings->rdma_gpu_route == METHOD_STAGED;
 }
 
 pyxfer_status region_detach(struct transport *transport, struct memory *memory, struct error *error)

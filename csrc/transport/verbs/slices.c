@@ -6,6 +6,10 @@
 
 #define DOORBELL_BATCH 64 /* requests for one doorbell */
 #define FEW_PIECES 16     /* these are quicker one by one, however small */
+/* Between GPUs, a NIC's message rate and not its link is the bound on smaller pieces. But it takes
+ * this many of them as long as two kernels do. */
+#define SMALL_GPU_PIECE (4 * KIB)
+#define FEW_GPU_PIECES 256
 
 /* What the spans of one group need: the keys of the region at each end. */
 struct keys {
@@ -62,12 +66,24 @@ static void build_read_back(const struct connection *connection, const struct pi
     request->wr.rdma.rkey = from.rkey;
 }
 
+static bool is_better_packed(const struct connection *connection, const struct pieces *pieces)
+{
+    const struct spans *spans = &pieces->local;
+    size_t threshold = (size_t)connection->verbs->transport.context.settings->rdma_pack_below;
+    if (threshold && pieces->has_buffers && (spans->count > FEW_GPU_PIECES || spans->streaming))
+        threshold = MAX(threshold, SMALL_GPU_PIECE);
+    return spans->count > FEW_PIECES && spans->bytes < spans->count * threshold;
+}
+
 /* Whether the NIC is to move these pieces itself. */
 static bool begin_slice(struct connection *connection, struct pieces *pieces)
 {
-    size_t threshold = (size_t)connection->verbs->transport.context.settings->rdma_pack_below;
-    if (!pieces->local.count ||
-        (pieces->local.count > FEW_PIECES && pieces->local.bytes < pieces->local.count * threshold))
+    if (!pieces->local.count)
+        return false;
+    pieces->has_buffers = pieces->local.on_device &&
+                          keys_of(connection, pieces, 0).remote.has_buffers &&
+                          buffers_find(&connection->pipe, pieces->local.groups->memory->place.uuid);
+    if (is_better_packed(connection, pieces))
         return false;
     pieces->needs_flush = pieces->needs_local_flush = pieces->is_pinned = false;
     for (size_t group = 0; group < pieces->group_count; group++) {

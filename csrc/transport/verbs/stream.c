@@ -290,9 +290,11 @@ int stream_sleep(struct pipe *pipe, bool sending)
     connection->armed = true;
     if (connection_poll(connection))
         return -1;
-    bool has_work = connection->arrived != connection->consumed ||
-                    connection->slices_done != connection->slices_reaped ||
-                    (sending && !connection->stalled);
+    bool has_work =
+        connection->arrived != connection->consumed ||
+        connection->slices_done != connection->slices_reaped ||
+        (connection->awaits_buffer && connection_has_retired(connection, connection->awaited)) ||
+        (sending && !connection->stalled);
     return has_work ? 0 : EPOLLIN;
 }
 

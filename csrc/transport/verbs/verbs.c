@@ -17,6 +17,7 @@ static struct verbs *verbs_new(void)
     if (!verbs)
         return NULL;
     pthread_mutex_init(&verbs->lock, NULL);
+    pthread_mutex_init(&verbs->preparing, NULL);
     pthread_rwlock_init(&verbs->registering, NULL);
     list_init(&verbs->attachments);
     setup_init(verbs);
@@ -118,13 +119,24 @@ static void verbs_close(struct transport *transport)
 {
     events_finish(verbs_of(transport));
     setup_finish(verbs_of(transport));
+    buffers_close(verbs_of(transport));
     verbs_release(verbs_of(transport));
+}
+
+static pyxfer_status verbs_attach(struct transport *transport, struct memory *memory,
+                                  struct error *error)
+{
+    pyxfer_status status = region_attach(transport, memory, error);
+    if (!status && memory->place.kind != PYXFER_HOST_MEMORY)
+        buffers_prepare(verbs_of(transport), memory);
+    return status;
 }
 
 static void verbs_report(struct transport *transport, struct json *json)
 {
     struct verbs *verbs = verbs_of(transport);
     memlock_report(json);
+    buffers_report(verbs, json);
     pthread_mutex_lock(&verbs->setup.lock);
     json_uint(json, "queue_pairs", verbs->setup.count);
     pthread_mutex_unlock(&verbs->setup.lock);
@@ -168,7 +180,7 @@ const struct transport_ops verbs_transport = {
     .dial = plan_dial,
     .attend = events_attend,
     .answer = connection_answer,
-    .attach = region_attach,
+    .attach = verbs_attach,
     .detach = region_detach,
     .publish = keys_publish,
     .release_pages = region_release_pages,

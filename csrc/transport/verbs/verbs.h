@@ -73,6 +73,9 @@ struct verbs {
     pthread_rwlock_t registering; /* shared by callers, and held alone to open a NIC again */
     _Atomic uint32_t reopenings;
 
+    struct buffer_set *_Atomic buffer_sets; /* a list that only grows */
+    pthread_mutex_t preparing;              /* held to add to it */
+
     struct setup setup;
     atomic_bool warned[2]; /* of staging, for each kind of memory */
 };
@@ -102,6 +105,16 @@ size_t adapter_pkeys(struct verbs *verbs, const struct adapter *adapter,
                      struct pkey pkeys[MAX_PKEYS]);
 enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
                                const struct place *place);
+
+/* buffers.c */
+
+/* Gives the GPU of this attached memory its buffers, the first time. It may wait for the GPU. */
+void buffers_prepare(struct verbs *verbs, const struct memory *memory);
+/* Once no queue pair is left. */
+void buffers_close(struct verbs *verbs);
+void buffers_report(const struct verbs *verbs, struct json *json);
+/* A bit for each adapter that has registered the buffers at a place. */
+uint64_t buffers_adapters(const struct verbs *verbs, const struct place *place);
 
 /* events.c */
 
@@ -186,6 +199,9 @@ static inline const struct chunk *region_chunks(const struct verbs *verbs,
 
 pyxfer_status region_attach(struct transport *transport, struct memory *memory,
                             struct error *error);
+/* For the engine's own memory, which no NIC need take. */
+pyxfer_status region_attach_own(struct verbs *verbs, struct memory *memory, struct error *error);
+bool region_is_to_be_staged(const struct verbs *verbs); /* on a GPU, by the settings */
 pyxfer_status region_detach(struct transport *transport, struct memory *memory,
                             struct error *error);
 const char *region_explain(struct transport *transport, const struct memory *memory);
@@ -207,6 +223,7 @@ struct remote_keys {
     unsigned shift;
     bool needs_flush, is_remappable;
     bool is_direct;       /* on some NIC */
+    bool has_buffers;     /* its GPU has, on the NICs that it is likely to use */
     const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
     struct remote_address readable_word;
     uint32_t reopenings; /* of the peer's NICs, when it told us of the region */
