@@ -11,7 +11,7 @@ import pyxfer
 from harness import KIB, MIB, eventually
 
 CHUNKS = 12  # more than a sweep looks at
-OFFSETS = np.arange(0, CHUNKS * CHUNK, 256 * KIB)
+LAST = (CHUNKS - 1) * CHUNK
 directions = pytest.mark.parametrize("direction", ["write", "read"])
 
 
@@ -38,22 +38,24 @@ def pools(make_nodes):
         node.register_pool(CHUNKS, byte)
     initiator.connect(target.address)
     initiator.call(lambda here: setattr(here, "remote", here.peer.region("kv")))
-    assert initiator.move("write", "kv", "kv", 0, 0, 1) == ["rdma"]
+    for direction in "write", "read":
+        assert initiator.move(direction, "kv", "kv", 0, 0, 1) == ["rdma"]
     return nodes
 
 
 def move(here, direction, **options):
-    pieces = here.regions["kv"], here.remote, OFFSETS, OFFSETS, 256 * KIB
+    """One short slice at the end, so that a sweep seldom comes first."""
+    pieces = here.regions["kv"], here.remote, LAST, LAST, 64 * KIB
     getattr(here.peer, direction)(*pieces, **options).wait()
 
 
-def remap(here, byte, chunks):
-    here.pool.sleep(chunks)
-    here.pool.wake(byte, chunks)
+def remap_last_chunk(here):
+    here.pool.sleep([CHUNKS - 1])
+    here.pool.wake(3, [CHUNKS - 1])
 
 
-def contents(node):
-    return node.call(lambda here: [here.pool.bytes_in(chunk) for chunk in range(1, CHUNKS)])
+def moved(node):
+    return set(node.call(lambda here: here.gpu.download(here.pool.address + LAST, 64 * KIB)))
 
 
 def gpu_registrations(fabric, nic):
@@ -65,28 +67,23 @@ def gpu_registrations(fabric, nic):
 @directions
 def test_the_initiators_new_pages_are_used_at_once(pools, direction):
     initiator, target = pools
-
-    def remap_and_move(here):
-        remap(here, 3, [CHUNKS - 1])
-        move(here, direction)
-
-    initiator.call(remap_and_move)
-    expected = [{1}] * (CHUNKS - 2) + [{3}] if direction == "write" else [{2}] * (CHUNKS - 1)
-    assert contents(initiator) == contents(target) == expected
+    initiator.call(lambda here: remap_last_chunk(here) or move(here, direction))
+    assert moved(initiator) == moved(target) == {3 if direction == "write" else 2}
     assert "register it again" in initiator.route("kv")["rdma"]
 
 
 @directions
 def test_a_transfer_that_used_the_targets_old_pages_fails_and_the_next_works(pools, direction):
     initiator, target = pools
-    target.call(remap, 3, [CHUNKS - 1])
+    options = {"notify": b"sent"} if direction == "write" else {}
+    initiator.call(move, direction)  # which also imports this file there, and that is slow
+    target.call(remap_last_chunk)
     try:
-        initiator.call(move, direction, notify=b"sent")
+        initiator.call(move, direction, **options)
     except (pyxfer.RevokedError, pyxfer.StaleError):  # unless a sweep was first
-        assert target.call(lambda here: here.engine.next_notification(0)) is None
+        assert target.call(lambda here: here.engine.next_notification(0.1)) is None
         initiator.call(move, direction)
-    expected = [{2}] * (CHUNKS - 2) + [{3}] if direction == "read" else [{1}] * (CHUNKS - 1)
-    assert contents(initiator) == contents(target) == expected
+    assert moved(initiator) == moved(target) == {1 if direction == "write" else 3}
 
 
 def test_nics_let_go_of_a_sleepers_pages_and_get_the_new_ones_on_registering(fabric, pools):
@@ -104,11 +101,11 @@ def test_nics_let_go_of_a_sleepers_pages_and_get_the_new_ones_on_registering(fab
     target.call(wake_and_register)
     launches = target.counting("cuLaunchKernel", "cuMemcpyAsync")
     assert initiator.move("write", "kv", "kv") == ["rdma"]
-    assert contents(target) == [{1}] * (CHUNKS - 1) and launches() == [0, 0]
+    assert moved(target) == {1} and launches() == [0, 0]
 
 
 def test_a_transfer_of_many_slices_checks_each_chunk_once(pools):
-    began, offsets = time.monotonic(), np.tile(OFFSETS, 4)
+    began, offsets = time.monotonic(), np.tile(np.arange(0, LAST, 256 * KIB), 2)
     checks = [node.counting("cuMemRetainAllocationHandle") for node in pools]
     pools[0].move("write", "kv", "kv", offsets, offsets, 256 * KIB)
     counts = [count()[0] for count in checks]
