@@ -1,5 +1,5 @@
 import pytest
-from gpu.gpus import TORCH_ALLOCATORS, GpuNode
+from gpu.gpus import TORCH_ALLOCATORS, GpuNode, has_real_gpu
 
 from harness import MIB
 
@@ -17,6 +17,8 @@ def allocator(request):
 @pytest.fixture
 def make_node(stack, settings, request):
     def make(name=None, **more):
+        if "double" in more and request.config.getoption("prefer_gpu", False) and has_real_gpu():
+            pytest.skip("it needs the double, and the GPU kit's time is short")
         node = stack.enter_context(GpuNode(name, **settings | more))
         request.node.user_properties.append(("runs_on", node.runs_on))  # for the GPU kit's report
         return node

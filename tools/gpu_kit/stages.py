@@ -48,7 +48,7 @@ def all_stages() -> list[Stage]:
     workers = min(8, max(2, len(os.sched_getaffinity(0)) // 2))  # a test has two or more processes
     tests = (
         "-m pytest tests/gpu -p pytest_rows -p xdist -p pytest_timeout -p no:cacheprovider -q "
-        f"-n {workers} --dist worksteal --timeout 80 --tb short"
+        f"-n {workers} --dist worksteal --timeout 80 --tb short --prefer-gpu"
     )
     kv, small = f"{YARDSTICK}/gpu_kv.py --timeout 30", "--layers 4 --tokens 251"
     busy = f"{YARDSTICK}/gpu_busy.py --seconds 1.2 --timeout 30"

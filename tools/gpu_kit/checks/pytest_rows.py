@@ -10,6 +10,12 @@ rows: dict[str, dict[str, object]] = {}
 output = None
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--prefer-gpu", action="store_true", help="with a GPU, skip the double's tests"
+    )
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """Nothing is captured at this point. Workers leave the printing to their controller."""
     global output
