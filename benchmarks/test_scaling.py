@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pyxfer
-from harness import GIB, KIB, MIB, Node, pattern
+from harness import GIB, KIB, MIB, Child, Node, pattern
 from yardstick import proc_field
 
 pytestmark = pytest.mark.parametrize("transport", ["tcp", "shm"])
@@ -150,3 +150,43 @@ def test_small_beside_large(benchmark, connect, transport, beside):
     assert np.array_equal(node.memory("pool"), ours)
     p50, p99 = np.percentile(times, [50, 99]) * 1e6
     benchmark.extra_info.update({"p50 us": p50, "p99 us": p99, "samples": len(times)})
+
+
+@pytest.mark.parametrize("beside", ["nothing", "stats", "connections"])
+def test_small_beside_many_regions(benchmark, connect, transport, beside):
+    """The target reports its 100,000 regions, or announces them to one new peer after another."""
+    ours, local, [(node, peer, remote)] = connect(4 * KIB)
+    waits = []
+
+    def register_many(here):
+        here.rows = np.zeros((100_000, 64), np.uint8)
+        here.many = [here.engine.register(row, f"r{i}") for i, row in enumerate(here.rows)]
+
+    def report(here):
+        here.engine.stats()
+
+    def connect_anew(here, address):
+        with pyxfer.Engine(transports=transport) as engine:
+            engine.connect(address).region("r99999")
+
+    def write_meanwhile():
+        other = pool.submit(work[beside])
+        while not other.done():
+            start = time.perf_counter()
+            peer.write(local, remote, 0, 0, 4 * KIB).wait()
+            waits.append(time.perf_counter() - start)
+            time.sleep(0.001)  # leaves the other work a core
+        other.result()
+
+    node.call(register_many)
+    benchmark.group = f"4 KiB writes to an engine with 100,000 regions, {transport}"
+    with Child() as newcomer, ThreadPoolExecutor(1) as pool:
+        work = {
+            "nothing": lambda: time.sleep(0.3),
+            "stats": lambda: node.call(report),
+            "connections": lambda: newcomer.call(connect_anew, node.address),
+        }
+        benchmark.pedantic(write_meanwhile, rounds=5)
+    assert np.array_equal(node.memory("pool"), ours)
+    p50, p99, worst = np.percentile(waits, [50, 99, 100]) * 1e6
+    benchmark.extra_info.update({"p50 us": p50, "p99 us": p99, "worst us": worst})

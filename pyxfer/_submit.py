@@ -1,5 +1,6 @@
 """The one path by which a transfer starts, from `Peer`, `KVCache` and `pyxfer.compat`."""
 
+import ctypes
 import struct
 from array import array
 from collections import deque
@@ -24,6 +25,10 @@ _LIST, _LIST_SIZE = ffi.typeof("pyxfer_list *"), ffi.sizeof("pyxfer_list")
 _GRID, _GRID_SIZE = ffi.typeof("pyxfer_grid *"), ffi.sizeof("pyxfer_grid")
 _FIELDS = ffi.typeof("pyxfer_field[]")
 _submit_grid = lib.pyxfer_submit_grid
+# A thread that lets go of the GIL may wait milliseconds to have it back, and a small piece is on its
+# way in microseconds. cffi always lets go.
+_submit_grid_with_gil = ctypes.PyDLL(_native.LIBRARY).pyxfer_submit_grid
+_MOST_BYTES_WITH_GIL = 16 * 1024
 _pack_field = struct.Struct("2Q 8x 2Q 8x Q").pack_into  # a pyxfer_field with no strides
 _ZERO, _HANDLE = 7, 8  # positions in `_Arguments.words`, after the field
 _UNDESCRIBED = Succeeded()
@@ -55,12 +60,16 @@ def grid_batch(table: Any, here: Any, there: Any) -> Batch:
 EMPTY = list_batch(0, 0, ffi.new("uint64_t[]", 0), ffi.new("uint64_t[]", 0), 0)
 
 
+def _for_ctypes(pointer: Any) -> Any:
+    return ctypes.c_void_p.from_param(int(ffi.cast("uintptr_t", pointer)))
+
+
 class _Arguments:
     """The C structs of one call. They cost as much to make as a small transfer does to run."""
 
-    __slots__ = ("defaults", "grid", "options", "options_bytes", "out", "result", "words")
+    __slots__ = ("defaults", "grid", "options", "options_bytes", "out", "quick", "result", "words")
 
-    def __init__(self, flags: int, wait: float) -> None:
+    def __init__(self, peer: Any, flags: int, wait: float) -> None:
         info = _native.struct("pyxfer_transfer_info")
         self.result = memoryview(ffi.buffer(info))  # of a transfer that succeeded within the call
         self.options = options = _native.struct("pyxfer_transfer_options")
@@ -73,6 +82,8 @@ class _Arguments:
         field, zero = ffi.cast("pyxfer_field *", start), start + _ZERO
         self.grid = ffi.new(_GRID, (_GRID_SIZE, 1, field, 1, zero, zero))
         self.out = ffi.cast("pyxfer_transfer **", start + _HANDLE)
+        first, *rest = map(_for_ctypes, (peer, self.grid, options, self.out))
+        self.quick = {direction: (first, direction, *rest) for direction in (READ, WRITE)}
 
 
 class Submitter:
@@ -108,19 +119,23 @@ class Submitter:
         try:
             arguments = self._spare.pop()
         except IndexError:
-            arguments = _Arguments(self._flags, SIGNAL_INTERVAL if self._blocks else 0)
+            arguments = _Arguments(self._handle, self._flags, SIGNAL_INTERVAL if self._blocks else 0)
+        if options or gpus:
+            _notification = fill(arguments.options, gpus, **options or {})
         if type(batch) is Batch:
             function, description, _ = batch
+            passed = self._handle, direction, description, arguments.options, arguments.out
         else:
             local, here, remote, there, length = batch  # type: ignore[misc]
             _pack_field(arguments.words, 0, local, here, remote, there, length)
-            function, description = _submit_grid, arguments.grid
-        if options or gpus:
-            _notification = fill(arguments.options, gpus, **options or {})
+            # Unregistered memory and GPU streams take calls of the driver, which can wait.
+            if local and length <= _MOST_BYTES_WITH_GIL and not (options or gpus or self._blocks):
+                function, passed = _submit_grid_with_gil, arguments.quick[direction]
+            else:
+                function = _submit_grid
+                passed = self._handle, direction, arguments.grid, arguments.options, arguments.out
         try:
-            if status := function(
-                self._handle, direction, description, arguments.options, arguments.out
-            ):
+            if status := function(*passed):
                 raise _native.error(status)
             if options or gpus:
                 arguments.options_bytes[:] = arguments.defaults

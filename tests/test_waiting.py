@@ -212,7 +212,7 @@ def test_a_transfer_that_ends_within_its_submission_behaves_like_any_other(engin
     ours, peer = pattern(1024, 1), engine.connect(node.address)
     node.register("theirs", 1024)
     local, remote = engine.register(ours), peer.region("theirs")
-    peer._submitter._spare.append(_Arguments(0, wait=PATIENCE))
+    peer._submitter._spare.append(_Arguments(peer._handle, 0, wait=PATIENCE))
     transfers = [
         peer.write(local, remote, at, at, 2, **({"timeout": 60} if at % 16 else {}))
         for at in range(0, 1024, 2)

@@ -80,7 +80,7 @@ void failover_rail_fenced(struct outgoing_session *session, uint64_t rail_id,
     error_set(&told, PYXFER_PEER_LOST, "the peer closed its end: %s", why->message);
     /* We may have seen the pipe close before hearing why. */
     bool says_more = why->status != PYXFER_PEER_LOST;
-    for (size_t i = 0; i <= session->paths.count; i++) {
+    for (size_t i = 0; i < session->paths.count + EXTRA_CANDIDATES; i++) {
         struct candidate *candidate = &session->paths.candidates[i];
         if (candidate->rail_id != rail_id)
             continue;

@@ -11,6 +11,7 @@ c_sources += files(
   'request.c',
   'route.c',
   'schedule.c',
+  'small_lane.c',
   'stripe.c',
   'submit.c',
   'transfer.c',

@@ -7,6 +7,7 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define FIRST_BACKOFF (100 * MILLISECOND)
 /* A rail that lasts this long clears its path's record. */
@@ -75,11 +76,10 @@ static bool start_rail(struct path_set *paths, struct candidate *candidate)
         return false;
     }
     struct session *session = paths->session;
-    const struct path *path = path_of(paths, candidate);
     rail->rail.is_initiator = true;
     rail->rail.task.expects_nothing = true;
     rail->rail.transport = candidate->transport;
-    rail->rail.lane = path ? path->lane : 0;
+    rail->rail.lane = path_lane(paths, candidate);
     rail->rail.needs_probe = session->has_lost_rail;
     rail->member.rail = &rail->rail;
     rail->path = (size_t)(candidate - paths->candidates);
@@ -192,16 +192,21 @@ void path_time_probe(struct path_set *paths, struct candidate *candidate, int64_
     timer_set_by(paths->session->domain, &paths->timer, from);
 }
 
+static void release_budgets(struct path_set *paths)
+{
+    for (size_t i = 0; paths->candidates && i < paths->count + EXTRA_CANDIDATES; i++)
+        release_budget(paths, &paths->candidates[i]);
+}
+
 void paths_give_up(struct path_set *paths)
 {
     set_waiting(paths, false);
-    for (size_t i = 0; paths->candidates && i <= paths->count; i++)
-        release_budget(paths, &paths->candidates[i]);
+    release_budgets(paths);
 }
 
 pyxfer_status paths_connect_control(struct path_set *paths, struct error *error)
 {
-    paths->candidates = calloc(2, sizeof *paths->candidates);
+    paths->candidates = calloc(1 + EXTRA_CANDIDATES, sizeof *paths->candidates);
     if (!paths->candidates)
         return error_no_memory(error);
     paths->count = 1;
@@ -242,7 +247,7 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uin
             return error->status;
         count += paths->plans[which] ? paths->plans[which]->count : 0;
     }
-    struct candidate *candidates = realloc(paths->candidates, (count + 1) * sizeof *candidates);
+    struct candidate *candidates = realloc(paths->candidates, (count + EXTRA_CANDIDATES) * sizeof *candidates);
     if (!candidates)
         return error_no_memory(error);
     paths->candidates = candidates;
@@ -265,7 +270,7 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uin
                                                             .is_likely = is_likely};
         }
     }
-    candidates[count] = (struct candidate){0};
+    memset(&candidates[count], 0, EXTRA_CANDIDATES * sizeof *candidates);
     return PYXFER_OK;
 }
 
@@ -397,6 +402,15 @@ static void recheck(struct path_set *paths, struct candidate *candidate, int64_t
     start_rail(paths, trial);
 }
 
+static void close_if_spare(struct path_set *paths, struct candidate *candidate)
+{
+    bool is_spare = candidate->state == PATH_UP && !candidate->is_wanted &&
+                    !candidate->rail->load.slice_count && paths->candidates->state == PATH_UP;
+    candidate->idle_ticks = is_spare ? candidate->idle_ticks + 1 : 0;
+    if (candidate->idle_ticks > SPARE_TICKS)
+        rail_fail(&candidate->rail->rail, &(struct error){PYXFER_CANCELLED, "no longer needed"});
+}
+
 void paths_tick(struct path_set *paths)
 {
     int64_t now = clock_now();
@@ -405,16 +419,12 @@ void paths_tick(struct path_set *paths)
     paths->last_used = paths->is_in_use ? now : paths->last_used;
     paths->is_in_use = false;
     for (size_t i = 0; i < paths->count; i++) {
-        struct candidate *candidate = &paths->candidates[i];
-        /* A peer that has stopped must not keep the budget from the others. */
-        if (paths->session->silent_ticks > PING_TICKS + 2)
-            release_budget(paths, candidate);
-        recheck(paths, candidate, now);
-        bool is_spare = candidate->state == PATH_UP && !candidate->is_wanted &&
-                        !candidate->rail->load.slice_count && paths->candidates->state == PATH_UP;
-        candidate->idle_ticks = is_spare ? candidate->idle_ticks + 1 : 0;
-        if (candidate->idle_ticks > SPARE_TICKS)
-            rail_fail(&candidate->rail->rail,
-                      &(struct error){PYXFER_CANCELLED, "no longer needed"});
+        recheck(paths, &paths->candidates[i], now);
+        close_if_spare(paths, &paths->candidates[i]);
     }
+    /* A peer that has stopped must not keep the budget from the others. */
+    if (paths->session->silent_ticks > PING_TICKS + 2)
+        release_budgets(paths);
+    close_if_spare(paths, paths_small_lane(paths));
+    paths_small_lane(paths)->is_wanted = false; /* until it is used again */
 }

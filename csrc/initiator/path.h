@@ -4,6 +4,8 @@
 #include "initiator/outgoing_rail.h"
 #include "initiator/probes.h"
 
+#define EXTRA_CANDIDATES 2
+
 enum path_state {
     PATH_UNUSED,
     PATH_PROBING, /* with no rail while it waits for the engine's budget */
@@ -43,7 +45,8 @@ struct path_set {
     struct resolved resolved;
     struct plan *plans[MAX_TRANSPORTS];
     char absences[MAX_TRANSPORTS][160]; /* why there is no plan */
-    /* The first is the control connection. One past the last tries a better choice for another. */
+    /* The first is the control connection. The extra ones follow the last: one that tries a better
+     * choice for another, and the small lane. */
     struct candidate *candidates;
     size_t count, rechecked;
 
@@ -54,6 +57,11 @@ struct path_set {
     bool awaits_use;      /* some path is probed only after that */
     int64_t last_used;
 };
+
+static inline struct candidate *paths_small_lane(const struct path_set *paths)
+{
+    return &paths->candidates[paths->count + 1];
+}
 
 /* Whether it has failed no probe since it last worked, or ever. */
 static inline bool path_is_on_first_try(const struct candidate *candidate)
@@ -68,6 +76,12 @@ static inline const struct path *path_of(const struct path_set *paths,
     return candidate->transport == CONTROL_TRANSPORT
                ? NULL
                : &paths->plans[candidate->transport]->paths[candidate->index];
+}
+
+static inline unsigned path_lane(const struct path_set *paths, const struct candidate *candidate)
+{
+    const struct path *path = path_of(paths, candidate);
+    return candidate == paths_small_lane(paths) ? SMALL_LANE : path ? path->lane : 0;
 }
 
 /* Whether its rails need queue pairs, which cost firmware time and pinned memory at both ends. */

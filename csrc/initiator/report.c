@@ -38,7 +38,7 @@ static struct rail_summary summarize(const struct path_set *paths,
     bool is_probing = candidate->state == PATH_PROBING && path_is_on_first_try(candidate);
     return (struct rail_summary){
         .transport = candidate->transport,
-        .lane = path ? path->lane : 0,
+        .lane = path_lane(paths, candidate),
         .local = path ? path->local_name : "",
         .remote = path ? path->remote_name : "",
         .state = candidate->state == PATH_UNUSED ? "unused"
@@ -48,6 +48,21 @@ static struct rail_summary summarize(const struct path_set *paths,
         .detail = "",
         .traffic = candidate->traffic,
     };
+}
+
+static void report_rail(const struct path_set *paths, const struct candidate *candidate,
+                        struct json *json)
+{
+    struct rail_summary rail = summarize(paths, candidate);
+    rail_summary_report(&rail, json);
+}
+
+static void report_rails(const struct path_set *paths, struct json *json)
+{
+    for (size_t i = 0; i < paths->count; i++)
+        report_rail(paths, &paths->candidates[i], json);
+    if (paths->candidates && paths_small_lane(paths)->has_worked)
+        report_rail(paths, paths_small_lane(paths), json);
 }
 
 static void report_peer(const struct pyxfer_peer *peer, struct json *json)
@@ -74,10 +89,8 @@ static void report_peer(const struct pyxfer_peer *peer, struct json *json)
             report_route(route, json);
     json_end_array(json);
     json_begin_array(json, "rails");
-    for (size_t i = 0; session && i < session->paths.count; i++) {
-        struct rail_summary rail = summarize(&session->paths, &session->paths.candidates[i]);
-        rail_summary_report(&rail, json);
-    }
+    if (session)
+        report_rails(&session->paths, json);
     json_end_array(json);
     json_end_object(json);
 }

@@ -1,5 +1,7 @@
 #include "initiator/stripe.h"
 
+#include "initiator/small_lane.h"
+
 static struct window *window_of(struct outgoing_rail *rail)
 {
     struct window *window = &rail->load.window;
@@ -116,6 +118,12 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
         stripe.most_bytes = transfer_is_small(transfer)
                                 ? SMALL_BYTES
                                 : MAX(MIN(whole / SLICES_PER_WINDOW, allowed), SMALLEST_SLICE);
+    }
+    if (stripe.rail && stripe.rail->load.bulk_count && transfer_is_small(transfer)) {
+        struct outgoing_rail *lane =
+            small_lane_use(&transfer->session->paths, route, stripe.rail, now);
+        if (lane && has_room(&lane->load, transfer, window_of(lane)->bytes, false))
+            stripe.rail = lane;
     }
     if (stripe.rail)
         stripe.most_pieces = most_pieces(rail_transport(&stripe.rail->rail), stripe.most_bytes);

@@ -26,7 +26,7 @@ static bool watch(const struct worker *worker, int *fd)
 
 static bool open_descriptors(struct loop *loop)
 {
-    for (unsigned i = 0; i <= loop->worker_count; i++) {
+    for (unsigned i = 0; i < loop->thread_count; i++) {
         struct worker *worker = &loop->threads[i];
         if ((worker->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)
             return false;
@@ -41,10 +41,11 @@ static bool open_descriptors(struct loop *loop)
 pyxfer_status loop_start(struct loop *loop, unsigned worker_count, struct error *error)
 {
     loop->worker_count = worker_count;
-    loop->threads = aligned_alloc(CACHE_LINE, (worker_count + 1) * sizeof *loop->threads);
+    loop->thread_count = worker_count + 2;
+    loop->threads = aligned_alloc(CACHE_LINE, loop->thread_count * sizeof *loop->threads);
     if (!loop->threads)
         return error_no_memory(error);
-    for (unsigned i = 0; i <= worker_count; i++) {
+    for (unsigned i = 0; i < loop->thread_count; i++) {
         struct worker *worker = &loop->threads[i];
         *worker = (struct worker){.loop = loop,
                                   .epoll_fd = -1,
@@ -56,10 +57,10 @@ pyxfer_status loop_start(struct loop *loop, unsigned worker_count, struct error 
     }
     if (!open_descriptors(loop))
         return error_from_errno(error, "cannot make the workers' descriptors");
-    for (unsigned i = 0; i <= worker_count; i++) {
+    for (unsigned i = 0; i < loop->thread_count; i++) {
         struct worker *worker = &loop->threads[i];
-        if (thread_start(&worker->thread, i ? "pyxfer-worker" : "pyxfer-control", worker_run,
-                         worker, error))
+        const char *name = i ? "pyxfer-worker" : "pyxfer-control";
+        if (thread_start(&worker->thread, name, worker_run, worker, error))
             return error->status;
         worker->is_running = true;
     }
@@ -68,7 +69,7 @@ pyxfer_status loop_start(struct loop *loop, unsigned worker_count, struct error 
 
 void loop_stop(struct loop *loop)
 {
-    for (unsigned i = 0; loop->threads && i <= loop->worker_count; i++) {
+    for (unsigned i = 0; loop->threads && i < loop->thread_count; i++) {
         struct worker *worker = &loop->threads[i];
         worker->is_stopping = true;
         worker_wake(worker);
@@ -87,7 +88,7 @@ void loop_stop(struct loop *loop)
 /* The eventfds outlast the threads, as a late domain_unlock() may still write to one. */
 void loop_free(struct loop *loop)
 {
-    for (unsigned i = 0; loop->threads && i <= loop->worker_count; i++)
+    for (unsigned i = 0; loop->threads && i < loop->thread_count; i++)
         if (loop->threads[i].wake_fd >= 0)
             close(loop->threads[i].wake_fd);
     free(loop->threads);

@@ -1,6 +1,7 @@
 /* An engine's threads. The first is the control thread: it has the timers, the listeners and the
  * control connections, and no user data, so that no copy holds up a deadline, a fence or a
- * heartbeat. The others are the workers. */
+ * heartbeat. Then come the workers. The last has only the rails for small transfers: as it mostly
+ * sleeps, the kernel gives it a core at once, however busy the workers are. */
 #pragma once
 
 #include "base/heap.h"
@@ -8,12 +9,12 @@
 
 #include <pthread.h>
 
-#define MAX_THREADS 64
+#define MAX_THREADS 65
 
 struct loop {
     const struct settings *settings;
     struct worker *threads;
-    unsigned worker_count; /* not counting the control thread */
+    unsigned thread_count, worker_count;
 
     pthread_mutex_t lock; /* a leaf, for what follows and for where workers are pinned */
     struct heap domains;  /* by their earliest timers */

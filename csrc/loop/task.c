@@ -44,11 +44,14 @@ void task_start(struct task *task, const struct task_ops *ops, struct domain *do
     task_wake(task);
 }
 
-void task_place(struct task *task, bool on_worker, int numa_node, const unsigned *siblings)
+void task_place(struct task *task, enum thread_kind kind, int numa_node, const unsigned *siblings)
 {
     struct loop *loop = task->domain->loop;
     loop->threads[task->home].task_count--;
-    task->home = on_worker ? choose_worker(loop, numa_node, siblings) : 0;
+    if (kind == WORKER_THREAD)
+        task->home = choose_worker(loop, numa_node, siblings);
+    else
+        task->home = kind == CONTROL_THREAD ? 0 : loop->thread_count - 1;
     loop->threads[task->home].task_count++;
     task->is_moving = true;
 }

@@ -22,6 +22,8 @@ enum task_sleep {
     TASK_SLEEPS_BLOCKED, /* even if it is woken: it could not take more work now */
 };
 
+enum thread_kind { CONTROL_THREAD, WORKER_THREAD, SMALL_TRANSFER_THREAD };
+
 struct task;
 
 /* All unlocked, and called by the owner. */
@@ -61,9 +63,9 @@ struct task {
 /* Gives a zeroed task a worker or else the control thread, and wakes it. */
 void task_start(struct task *task, const struct task_ops *ops, struct domain *domain,
                 bool on_worker);
-/* For its owner: moves it after this step to the worker that suits it. `siblings` counts, for each
+/* For its owner: moves it after this step to the thread that suits it. `siblings` counts, for each
  * worker, the tasks that it should not share a thread with. `numa_node` may be -1. */
-void task_place(struct task *task, bool on_worker, int numa_node, const unsigned *siblings);
+void task_place(struct task *task, enum thread_kind kind, int numa_node, const unsigned *siblings);
 void task_wake(struct task *task);
 void task_close(struct task *task);
 

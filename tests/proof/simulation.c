@@ -149,7 +149,7 @@ bool simulation_step(pyxfer_engine *engine)
 {
     struct loop *loop = &engine->context.loop;
     bool any = false;
-    for (struct worker *worker = loop->threads; worker <= loop->threads + loop->worker_count;
+    for (struct worker *worker = loop->threads; worker < loop->threads + loop->thread_count;
          worker++) {
         LIST_EACH (task, &worker->inbox, struct task, node)
             list_move(&worker->active, &task->node);

@@ -24,11 +24,15 @@ def test_single_small_writes_load_equal_nics_evenly(make_mesh, make_pair):
     make_mesh(4)
     pair = make_pair(4 * KIB)
     pair.wait_until_up(4)
-    for _ in range(400):
-        pair.move()
-    for end in "local", "remote":
-        shares = pair.carried(end).values()
-        assert len(shares) == 4 and max(shares) <= 1.1 * min(shares)
+
+    def is_even():  # a NIC whose thread is short of a core for a while is not equal to the others
+        before = pair.carried("local") + pair.carried("remote")
+        for _ in range(100):
+            pair.move()
+        shares = (pair.carried("local") + pair.carried("remote") - before).values()
+        return len(shares) == 8 and max(shares) <= 1.1 * min(shares)
+
+    eventually(is_even)
 
 
 def test_two_nics_with_a_shared_gid_both_work(tmp_path, make_fabric, make_pair, caplog):
