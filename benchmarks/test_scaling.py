@@ -152,41 +152,62 @@ def test_small_beside_large(benchmark, connect, transport, beside):
     benchmark.extra_info.update({"p50 us": p50, "p99 us": p99, "samples": len(times)})
 
 
-@pytest.mark.parametrize("beside", ["nothing", "stats", "connections"])
-def test_small_beside_many_regions(benchmark, connect, transport, beside):
-    """The target reports its 100,000 regions, or announces them to one new peer after another."""
+def test_small_beside_many_regions(benchmark, connect, transport):
+    """The target reports its 100,000 regions, or announces them to a new peer."""
     ours, local, [(node, peer, remote)] = connect(4 * KIB)
-    waits = []
 
     def register_many(here):
-        here.rows = np.zeros((100_000, 64), np.uint8)
-        here.many = [here.engine.register(row, f"r{i}") for i, row in enumerate(here.rows)]
-
-    def report(here):
-        here.engine.stats()
+        rows = np.zeros((100_000, 64), np.uint8)
+        here.many = [here.engine.register(row, f"r{i}") for i, row in enumerate(rows)]
 
     def connect_anew(here, address):
         with pyxfer.Engine(transports=transport) as engine:
             engine.connect(address).region("r99999")
 
-    def write_meanwhile():
-        other = pool.submit(work[beside])
-        while not other.done():
-            start = time.perf_counter()
-            peer.write(local, remote, 0, 0, 4 * KIB).wait()
-            waits.append(time.perf_counter() - start)
-            time.sleep(0.001)  # leaves the other work a core
-        other.result()
+    def write_beside_each():
+        for name, work in works.items():
+            other = pool.submit(work)
+            while not other.done():
+                start = time.perf_counter()
+                peer.write(local, remote, 0, 0, 4 * KIB).wait()
+                times[name].append(time.perf_counter() - start)
+                time.sleep(0.001)  # leaves the other work a core
+            other.result()
 
+    works = {
+        "idle": lambda: time.sleep(0.3),
+        "stats": lambda: node.call(lambda here: len(here.engine.stats())),
+        "announcing": lambda: newcomer.call(connect_anew, node.address),
+    }
+    times = {name: [] for name in works}
     node.call(register_many)
     benchmark.group = f"4 KiB writes to an engine with 100,000 regions, {transport}"
     with Child() as newcomer, ThreadPoolExecutor(1) as pool:
-        work = {
-            "nothing": lambda: time.sleep(0.3),
-            "stats": lambda: node.call(report),
-            "connections": lambda: newcomer.call(connect_anew, node.address),
-        }
-        benchmark.pedantic(write_meanwhile, rounds=5)
+        benchmark.pedantic(write_beside_each, rounds=3)
     assert np.array_equal(node.memory("pool"), ours)
-    p50, p99, worst = np.percentile(waits, [50, 99, 100]) * 1e6
-    benchmark.extra_info.update({"p50 us": p50, "p99 us": p99, "worst us": worst})
+    for name, taken in times.items():
+        benchmark.extra_info[f"{name} p50 us"] = np.median(taken) * 1e6
+        benchmark.extra_info[f"{name} worst ms"] = max(taken) * 1e3
+
+
+@pytest.mark.parametrize("spin", ["polling", "never polling"])
+def test_busy_cores(benchmark, transport, spin):
+    settings = {"transports": transport} | ({} if spin == "polling" else {"spin": 0})
+
+    def keep_busy(here, core):
+        os.sched_setaffinity(0, [core])
+        while True:
+            pass
+
+    with contextlib.ExitStack() as stack:
+        node = stack.enter_context(Node(**settings))
+        node.register("pool", MIB, fill=1)
+        ours, engine = pattern(MIB, 1), stack.enter_context(pyxfer.Engine(**settings))
+        peer = engine.connect(node.address)
+        ends = engine.register(ours), peer.region("pool")
+        for core in os.sched_getaffinity(0):
+            stack.enter_context(Child()).start(keep_busy, core)
+        benchmark.group = f"100 writes of 1 MiB beside a busy process on each core, {transport}"
+        benchmark.pedantic(lambda: [peer.write(*ends).wait() for _ in range(100)], rounds=10)
+        assert np.array_equal(node.memory("pool"), ours)
+    benchmark.extra_info["ms/write"] = benchmark.stats["median"] * 10

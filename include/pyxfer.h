@@ -89,7 +89,7 @@ void pyxfer_free(void *memory);
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine);
 
 /* Ends all transfers as PYXFER_CLOSED, disconnects all peers, unregisters all regions and stops the
- * threads. Afterwards no byte lands here. Handles stay valid: counters, final statuses and the
+ * threads. Afterwards no byte is written here. Handles stay valid: counters, final statuses and the
  * descriptions of peers and transfers can still be read. May be repeated.
  * Errors: STILL_MAPPED (it is closed, but do not free the GPU memory that was registered). */
 pyxfer_status pyxfer_engine_close(pyxfer_engine *engine);
@@ -130,8 +130,8 @@ typedef struct pyxfer_region_info {
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region);
 
-/* Withdraws a region and fences it: on return no byte lands in it, and transfers that were using
- * it fail. It needs no help from peers. Errors: STALE, STILL_MAPPED. */
+/* Removes a region and fences it: on return no byte is written to it, and transfers that were
+ * using it fail. It needs no help from peers. Errors: STALE, STILL_MAPPED. */
 pyxfer_status pyxfer_unregister(pyxfer_engine *engine, pyxfer_region region);
 
 /* Describes one of this engine's regions. Errors: STALE. */
@@ -177,7 +177,7 @@ void pyxfer_peer_close(pyxfer_peer *peer);
 void pyxfer_peer_free(pyxfer_peer *peer);
 
 /* Drops and fences every connection to and from the engines with this name: on return no byte of
- * their transfers so far lands here. A later transfer connects anew. Errors: NOT_FOUND. */
+ * their transfers so far is written here. A later transfer connects anew. Errors: NOT_FOUND. */
 pyxfer_status pyxfer_disconnect(pyxfer_engine *engine, const char *name);
 
 /* -------------------------------------------------------------------------------- transfers */
@@ -198,7 +198,7 @@ typedef enum pyxfer_transfer_flag {
 typedef struct pyxfer_transfer_info {
     size_t size;
     pyxfer_status status;
-    uint32_t retries; /* slices sent again after a rail failed */
+    uint32_t retries; /* slices sent again after a rail failed, or they expired */
     uint64_t bytes, pieces;
     double queued;       /* from submission to the first slice */
     double elapsed;      /* from submission to the end, or to now */
@@ -288,16 +288,16 @@ void pyxfer_transfer_free(pyxfer_transfer *transfer);
 
 /* ------------------------------------------------------------------------- the receiver's side */
 
-/* Grants `request` to peers' transfers, and gives an arrival to wait for like a transfer. It
+/* Posts a receive: grants `request` to peers' transfers, and gives an arrival to wait for. It
  * succeeds when `senders` transfers without PYXFER_MORE, and all that came before them, have
  * succeeded. It fails as soon as one of them fails or its sender is lost, or after `timeout`
- * (0 takes the engine's setting). Once it is final, no byte lands under the grant.
+ * (0 takes the engine's setting). Once it is final, no byte is written under the grant.
  * Errors: EXISTS. */
 pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t senders,
                             double timeout, pyxfer_transfer **arrival);
 
 /* Deletes an arrival's grant and fences it, with no help from the senders: on return no byte of
- * the request lands any more. Returns the final status: PYXFER_REVOKED unless it had ended. */
+ * the request is written any more. Returns the final status: PYXFER_REVOKED unless it had ended. */
 pyxfer_status pyxfer_revoke(pyxfer_transfer *arrival);
 
 typedef struct pyxfer_notification {

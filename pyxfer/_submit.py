@@ -119,7 +119,9 @@ class Submitter:
         try:
             arguments = self._spare.pop()
         except IndexError:
-            arguments = _Arguments(self._handle, self._flags, SIGNAL_INTERVAL if self._blocks else 0)
+            arguments = _Arguments(
+                self._handle, self._flags, SIGNAL_INTERVAL if self._blocks else 0
+            )
         if options or gpus:
             _notification = fill(arguments.options, gpus, **options or {})
         if type(batch) is Batch:

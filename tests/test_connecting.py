@@ -140,6 +140,7 @@ def test_an_argument_outranks_the_environment(make_engine, monkeypatch):
     [
         ({"timeuot": 1}, "timeuot.*timeout"),
         ({"timeout": -1}, "timeout.*positive"),
+        ({"spin": -1}, "spin.*0"),
         ({"workers": 1.5}, "workers.*whole"),
         ({"name": "a\0b"}, "NUL"),
         ({"name": "n" * 256}, "255"),

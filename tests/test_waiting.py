@@ -300,3 +300,12 @@ def test_an_event_loop_in_c_learns_of_closing(engine, peer):
         lib.pyxfer_peer_find_region(peer._handle, b"kv", info),
         lib.pyxfer_peer_set_address(peer._handle, b"127.0.0.1:1"),
     } == {lib.PYXFER_CLOSED}
+
+
+def test_engines_that_never_poll_work(make_engine, make_node, transport):
+    node, engine = make_node(spin=0), make_engine(spin=0)
+    node.register("theirs", 1 << 22)
+    peer, ours = engine.connect(node.address), pattern(1 << 22, 1)
+    ends = engine.register(ours), peer.region("theirs")
+    assert peer.write(*ends, 0, 0, 16).wait() and peer.write(*ends).wait()
+    assert np.array_equal(node.memory("theirs"), ours)

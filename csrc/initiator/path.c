@@ -247,7 +247,8 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uin
             return error->status;
         count += paths->plans[which] ? paths->plans[which]->count : 0;
     }
-    struct candidate *candidates = realloc(paths->candidates, (count + EXTRA_CANDIDATES) * sizeof *candidates);
+    struct candidate *candidates =
+        realloc(paths->candidates, (count + EXTRA_CANDIDATES) * sizeof *candidates);
     if (!candidates)
         return error_no_memory(error);
     paths->candidates = candidates;

@@ -10,7 +10,7 @@
 #include "rail/payload.h"
 
 #define MAX_RAIL_SLICES 128 /* given to a rail and not yet answered */
-#define SMALL_LANE 255 /* the number of a lane that carries only small transfers */
+#define SMALL_LANE 255      /* the number of a lane that carries only small transfers */
 
 /* One step moves about this much each way, so that a worker's other rails get their turn. */
 #define STEP_BYTES MIB

@@ -160,7 +160,8 @@ pyxfer_status session_rail_up(struct session_rail *member, struct error *error)
     if (rail_come_up(rail, error))
         return error->status;
     enum thread_kind kind = rail->lane == SMALL_LANE ? SMALL_TRANSFER_THREAD : WORKER_THREAD;
-    task_place(&rail->task, rail_transport(rail) ? kind : CONTROL_THREAD, rail->pipe->numa_node, siblings);
+    task_place(&rail->task, rail_transport(rail) ? kind : CONTROL_THREAD, rail->pipe->numa_node,
+               siblings);
     member->silent_ticks = session->silent_ticks = 0;
     stall_note_rail_up(member);
     /* On the control connection they wait behind no data. The target follows the initiator. */

@@ -1,8 +1,10 @@
 """Two network namespaces, joined by rate-limited links, with an engine in each."""
 
 import contextlib
+import functools
 import os
 import subprocess
+from pathlib import Path
 
 from harness import ISOLATED, Node
 
@@ -10,9 +12,9 @@ from harness import ISOLATED, Node
 class Links(contextlib.ExitStack):
     """Link i has the interface `link<i>` at both ends. The handshake takes link 0."""
 
-    def __init__(self, megabits):
+    def __init__(self, megabits, queue="20ms"):
         super().__init__()
-        self.megabits = megabits
+        self.megabits, self.queue = megabits, queue
         self._holders = []
         for end in 0, 1:
             prefix = [*self._enter(0), "unshare", "-n"] if end else ISOLATED
@@ -35,11 +37,21 @@ class Links(contextlib.ExitStack):
         environment = {"PATH": os.environ["PATH"] + ":/usr/sbin"}
         subprocess.run([*self._enter(end), *command.split()], check=True, env=environment)
 
-    def heal(self, link):
-        shape = f"tbf rate {self.megabits[link]}mbit burst 256k latency 20ms"
+    def heal(self, link, burst=None):
+        burst = burst or min(max(self.megabits[link] * 2000, 4000), 256_000)
+        shape = f"tbf rate {self.megabits[link]}mbit burst {burst} latency {self.queue}"
         for end in 0, 1:
             self._run(end, f"tc qdisc replace dev link{link} root {shape}")
             self._run(end, f"ip link set link{link} up")
+
+    def drop_large_packets(self, link):
+        """As a switch with the wrong MTU does."""
+        self.heal(link, burst=1000)
+
+    def bytes_on_wire(self, link):
+        """Sent from end 0, with headers and repeats."""
+        lines = Path(f"/proc/{self._holders[0].pid}/net/dev").read_text().splitlines()
+        return next(int(line.split()[9]) for line in lines if f"link{link}:" in line)
 
     def cut(self, link):
         """Lose every packet, with the carrier still on."""
@@ -56,14 +68,15 @@ class Links(contextlib.ExitStack):
             Node(prefix=self._enter(end), listen=f"10.78.0.{end + 1}", **settings)
         )
 
-    def pair(self, nbytes):
+    def pair(self, nbytes, **settings):
         """A sender whose `here.write()` starts to write its "data" to the receiver's "pool"."""
 
         def prepare(here):
             remote = here.peer.region("pool")
-            here.write = lambda: here.peer.write(here.regions["data"], remote)
+            here.write = functools.partial(here.peer.write, here.regions["data"], remote)
+            here.read = functools.partial(here.peer.read, here.regions["data"], remote)
 
-        sender, receiver = self.node(0), self.node(1)
+        sender, receiver = self.node(0, **settings), self.node(1, **settings)
         sender.register("data", nbytes, seed=1)
         receiver.register("pool", nbytes, fill=1)
         sender.connect(receiver.address)
