@@ -25,8 +25,8 @@ _LIST, _LIST_SIZE = ffi.typeof("pyxfer_list *"), ffi.sizeof("pyxfer_list")
 _GRID, _GRID_SIZE = ffi.typeof("pyxfer_grid *"), ffi.sizeof("pyxfer_grid")
 _FIELDS = ffi.typeof("pyxfer_field[]")
 _submit_grid = lib.pyxfer_submit_grid
-# A thread that lets go of the GIL may wait milliseconds to have it back, and a small piece is on its
-# way in microseconds. cffi always lets go.
+# A thread that lets go of the GIL may wait milliseconds to have it back, and a small piece is on
+# its way in microseconds. cffi always lets go.
 _submit_grid_with_gil = ctypes.PyDLL(_native.LIBRARY).pyxfer_submit_grid
 _MOST_BYTES_WITH_GIL = 16 * 1024
 _pack_field = struct.Struct("2Q 8x 2Q 8x Q").pack_into  # a pyxfer_field with no strides

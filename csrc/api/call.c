@@ -106,14 +106,14 @@ void pyxfer_free(void *memory)
     free(memory);
 }
 
-pyxfer_status call_describe_region(const struct region *region, const struct place *place,
+pyxfer_status call_describe_region(const struct region *region, const struct location *location,
                                    pyxfer_region_info *info)
 {
     pyxfer_region_info ours = {.key = region->key,
                                .address = region->address,
                                .length = region->length,
                                .access = region->access,
-                               .memory = place->kind};
+                               .memory = location->kind};
     text_copy(ours.name, sizeof ours.name, region->name);
     return call_write_struct(info, &ours, sizeof ours);
 }

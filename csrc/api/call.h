@@ -43,5 +43,5 @@ pyxfer_status call_write_struct(void *theirs, const void *ours, size_t size);
             return call_invalid(#argument " is NULL");                                             \
     } while (0)
 
-pyxfer_status call_describe_region(const struct region *region, const struct place *place,
+pyxfer_status call_describe_region(const struct region *region, const struct location *location,
                                    pyxfer_region_info *info);

@@ -66,7 +66,7 @@ pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region
     if (context_check_open(&engine->context, call_error()))
         return PYXFER_CLOSED;
     struct region *found = region ? context_find_region(&engine->context, region, 0) : NULL;
-    pyxfer_status status = found ? call_describe_region(found, &found->local.place, info)
+    pyxfer_status status = found ? call_describe_region(found, &found->local.location, info)
                                  : error_set(call_error(), PYXFER_STALE,
                                              "the region is not registered with this engine");
     region_release(found);

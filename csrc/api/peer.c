@@ -35,7 +35,7 @@ static pyxfer_status describe_region(pyxfer_peer *peer, const char *name, uint64
     struct region *region = NULL;
     pyxfer_status status = peer_find_region(peer, name, address, &region, call_error());
     if (!status)
-        status = call_describe_region(region, &region->remote.place, info);
+        status = call_describe_region(region, &region->remote.location, info);
     region_release(region);
     return status;
 }

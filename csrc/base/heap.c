@@ -1,6 +1,6 @@
 #include "base/heap.h"
 
-static void attach(struct heap_node **link, struct heap_node *node)
+static void register_memory(struct heap_node **link, struct heap_node *node)
 {
     *link = node;
     if (node)
@@ -12,8 +12,8 @@ static struct heap_node *meld(struct heap_node *a, struct heap_node *b)
 {
     struct heap_node *root = !a || (b && b->key < a->key) ? b : a, *other = root == a ? b : a;
     if (other) {
-        attach(&other->sibling, root->child);
-        attach(&root->child, other);
+        register_memory(&other->sibling, root->child);
+        register_memory(&root->child, other);
     }
     if (root)
         root->sibling = NULL;
@@ -43,8 +43,8 @@ void heap_remove(struct heap *heap, struct heap_node *node)
 {
     if (!node->link)
         return;
-    attach(node->link, node->sibling);
-    attach(&heap->least, meld(heap->least, meld_siblings(node->child)));
+    register_memory(node->link, node->sibling);
+    register_memory(&heap->least, meld(heap->least, meld_siblings(node->child)));
     *node = (struct heap_node){.key = node->key};
 }
 
@@ -52,5 +52,5 @@ void heap_put(struct heap *heap, struct heap_node *node, int64_t key)
 {
     heap_remove(heap, node);
     node->key = key;
-    attach(&heap->least, meld(heap->least, node));
+    register_memory(&heap->least, meld(heap->least, node));
 }

@@ -79,16 +79,17 @@ static struct region *unregistered_region(const struct range *range, size_t piec
     if (!unregistered->measured)
         unregistered->all_mapped = !device_in_use() && is_all_mapped(range);
     unregistered->measured = true;
-    struct place place = HOST_PLACE;
+    struct location location = HOST_LOCATION;
     if (!unregistered->all_mapped && memory_locate((void *)start_of(&range->sides[LOCAL], piece),
-                                                   length_of(range, piece), &place, error))
+                                                   length_of(range, piece), &location, error))
         return NULL;
-    place.shareable = false;
-    if (unregistered->last && !memcmp(&place, &unregistered->last->local.place, sizeof place))
+    location.shareable = false;
+    if (unregistered->last &&
+        !memcmp(&location, &unregistered->last->local.location, sizeof location))
         return region_hold(unregistered->last);
     unregistered->last = region_new(0, 0, 0, "", 0);
     if (unregistered->last)
-        unregistered->last->local.place = place;
+        unregistered->last->local.location = location;
     else
         error_no_memory(error);
     return unregistered->last;

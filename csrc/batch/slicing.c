@@ -10,10 +10,10 @@ struct extent batch_whole(const struct batch *batch)
 
 static bool share_locations(const struct range *a, const struct range *b)
 {
-    return !memcmp(&a->sides[LOCAL].region->local.place, &b->sides[LOCAL].region->local.place,
-                   sizeof(struct place)) &&
-           !memcmp(&a->sides[REMOTE].region->remote.place, &b->sides[REMOTE].region->remote.place,
-                   sizeof(struct place));
+    return !memcmp(&a->sides[LOCAL].region->local.location, &b->sides[LOCAL].region->local.location,
+                   sizeof(struct location)) &&
+           !memcmp(&a->sides[REMOTE].region->remote.location,
+                   &b->sides[REMOTE].region->remote.location, sizeof(struct location));
 }
 
 /* Moves `at` forward within its range, and takes from both allowances. */
@@ -118,7 +118,7 @@ bool batch_expand(const struct batch *batch, struct extent extent, size_t pieces
         expansion->groups[out->group_count++] =
             (struct span_group){&range->sides[LOCAL].region->local, spans + out->local.count};
     }
-    out->local.on_device = expansion->groups[0].memory->place.kind != PYXFER_HOST_MEMORY;
+    out->local.on_device = expansion->groups[0].memory->location.kind != PYXFER_HOST_MEMORY;
     return true;
 }
 

@@ -1,4 +1,4 @@
-/* How the two ends of a pipe agree on a wire version and prove that they hold the secret.
+/* How the two ends of a connection agree on a wire version and prove that they hold the secret.
  *
  *     initiator: HELLO          target: CHALLENGE
  *     initiator: OPEN or JOIN   target: WELCOME       (these two are sealed with a proof)

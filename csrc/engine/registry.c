@@ -1,21 +1,21 @@
 #include "engine/registry.h"
 
-/* Undoes attach() for the transports below `end`. */
-static pyxfer_status detach(struct context *context, struct region *region, unsigned end,
-                            struct error *error)
+/* Undoes register_memory() for the transports below `end`. */
+static pyxfer_status deregister_memory(struct context *context, struct region *region, unsigned end,
+                                       struct error *error)
 {
     pyxfer_status status = PYXFER_OK;
     device_unpin(&region->local);
     for (unsigned index = 0; index < end; index++) {
         struct transport *transport = context->transports[index];
         struct error failure;
-        if (transport && transport->ops->detach &&
-            transport->ops->detach(transport, &region->local, &failure)) {
+        if (transport && transport->ops->deregister_memory &&
+            transport->ops->deregister_memory(transport, &region->local, &failure)) {
             *error = failure;
             status = failure.status;
         }
     }
-    device_detach(&region->local);
+    device_deregister(&region->local);
     return status;
 }
 
@@ -31,21 +31,22 @@ static pyxfer_status check_writable(struct region *region, struct error *error)
 }
 
 /* Finds out where the memory lives, and registers it with each transport. */
-static pyxfer_status attach(struct context *context, struct region *region, struct error *error)
+static pyxfer_status register_memory(struct context *context, struct region *region,
+                                     struct error *error)
 {
     struct memory *memory = &region->local;
-    if (memory_locate(memory->address, memory->length, &memory->place, error) ||
-        (memory->place.kind == PYXFER_HOST_MEMORY && check_writable(region, error)))
+    if (memory_locate(memory->address, memory->length, &memory->location, error) ||
+        (memory->location.kind == PYXFER_HOST_MEMORY && check_writable(region, error)))
         return error->status;
-    if (memory->place.kind == PYXFER_HOST_MEMORY)
-        memory->place.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
-    else if (device_attach(context->devices, memory, error))
+    if (memory->location.kind == PYXFER_HOST_MEMORY)
+        memory->location.numa_node = (int16_t)host_numa_node(memory->address, memory->length);
+    else if (device_register(context->devices, memory, error))
         return error->status;
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct transport *transport = context->transports[index];
-        if (transport && transport->ops->attach &&
-            transport->ops->attach(transport, memory, error)) {
-            detach(context, region, index, &(struct error){0});
+        if (transport && transport->ops->register_memory &&
+            transport->ops->register_memory(transport, memory, error)) {
+            deregister_memory(context, region, index, &(struct error){0});
             return error->status;
         }
     }
@@ -81,13 +82,13 @@ void registry_start(struct pyxfer_engine *engine)
 
 static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, struct error *error)
 {
-    if (attach(&engine->context, region, error))
+    if (register_memory(&engine->context, region, error))
         return error->status;
     pyxfer_status status = target_add_region(engine->target, region, error);
     if (status)
-        detach(&engine->context, region, MAX_TRANSPORTS, &(struct error){0});
+        deregister_memory(&engine->context, region, MAX_TRANSPORTS, &(struct error){0});
     else
-        initiator_note_place(engine->initiator, &region->local.place);
+        initiator_note_location(engine->initiator, &region->local.location);
     return status;
 }
 
@@ -116,7 +117,7 @@ static pyxfer_status fence(struct pyxfer_engine *engine, struct region *region, 
         initiator_release_regions(engine->initiator);
     target_await_confirmations(engine->target, revocation);
     use_count_wait(&region->users);
-    pyxfer_status status = detach(&engine->context, region, MAX_TRANSPORTS, error);
+    pyxfer_status status = deregister_memory(&engine->context, region, MAX_TRANSPORTS, error);
     region_release(region);
     return status;
 }
@@ -149,7 +150,7 @@ void registry_clear(struct pyxfer_engine *engine)
     for (struct region *region; (region = context_next_region(context, 0));) {
         region_release(target_remove_region(engine->target, region->key, &(uint64_t){0}));
         struct error error;
-        pyxfer_status status = detach(context, region, MAX_TRANSPORTS, &error);
+        pyxfer_status status = deregister_memory(context, region, MAX_TRANSPORTS, &error);
         if (status)
             log_write(&context->log, LOG_WARNING, "%s", error.message);
         if (status == PYXFER_STILL_MAPPED)

@@ -48,13 +48,13 @@ static void write_region(const struct context *context, const struct region *reg
     json_text(json, "name", region->name);
     json_uint(json, "address", region->address);
     json_uint(json, "length", region->length);
-    json_text(json, "memory", memory_kind_name(&region->local.place));
+    json_text(json, "memory", memory_kind_name(&region->local.location));
     json_begin_object(json, "routes");
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct transport *transport = context->transports[index];
         if (!transport)
             continue;
-        const char *route = region->local.place.kind == PYXFER_HOST_MEMORY
+        const char *route = region->local.location.kind == PYXFER_HOST_MEMORY
                                 ? "copied in place"
                                 : "staged through pinned host memory";
         if (transport->ops->explain)

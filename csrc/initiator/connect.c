@@ -15,9 +15,9 @@ static struct outgoing_session *session_of(struct rail *rail)
     return outgoing_of(outgoing_rail_of(rail)->member.session);
 }
 
-static pyxfer_status open_pipe(struct rail *rail, struct error *error)
+static pyxfer_status open_connection(struct rail *rail, struct error *error)
 {
-    return path_open_pipe(&session_of(rail)->paths, outgoing_rail_of(rail), error);
+    return path_open_connection(&session_of(rail)->paths, outgoing_rail_of(rail), error);
 }
 
 static int set_up(struct rail *rail)
@@ -128,7 +128,7 @@ static void closed(struct rail *rail)
 }
 
 const struct rail_ops outgoing_rail_ops = {
-    .open = open_pipe,
+    .open = open_connection,
     .set_up = set_up,
     .handshake = handshake,
     .frame = request_receive_frame,

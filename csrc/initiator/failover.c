@@ -78,7 +78,7 @@ void failover_rail_fenced(struct outgoing_session *session, uint64_t rail_id,
 {
     struct error told;
     error_set(&told, PYXFER_PEER_LOST, "the peer closed its end: %s", why->message);
-    /* We may have seen the pipe close before hearing why. */
+    /* We may have seen the connection close before hearing why. */
     bool says_more = why->status != PYXFER_PEER_LOST;
     for (size_t i = 0; i < session->paths.count + EXTRA_CANDIDATES; i++) {
         struct candidate *candidate = &session->paths.candidates[i];

@@ -67,13 +67,13 @@ void initiator_end_sessions(struct initiator *initiator, const struct error *why
             domain_wait(&peer->domain, NEVER);
 }
 
-void initiator_note_place(struct initiator *initiator, const struct place *place)
+void initiator_note_location(struct initiator *initiator, const struct location *location)
 {
-    if (!place->shareable)
+    if (!location->shareable)
         return;
     pthread_mutex_lock(&initiator->lock);
-    bool is_new = memcmp(&initiator->gpu, place, sizeof *place) != 0;
-    initiator->gpu = *place;
+    bool is_new = memcmp(&initiator->gpu, location, sizeof *location) != 0;
+    initiator->gpu = *location;
     pthread_mutex_unlock(&initiator->lock);
     if (is_new)
         EACH_PEER (peer, initiator)

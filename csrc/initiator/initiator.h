@@ -16,7 +16,7 @@ void initiator_await_acknowledgement(struct initiator *initiator, int64_t deadli
 void initiator_end_sessions(struct initiator *initiator, const struct error *why);
 
 /* A local region has been registered there. */
-void initiator_note_place(struct initiator *initiator, const struct place *place);
+void initiator_note_location(struct initiator *initiator, const struct location *location);
 /* Ends the transfers that use a local region that was unregistered, and waits for them. */
 void initiator_release_regions(struct initiator *initiator);
 /* Fences all that was submitted so far to engines of that name. Returns whether there were any. */

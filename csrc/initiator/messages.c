@@ -13,8 +13,8 @@ static pyxfer_status receive_region(struct outgoing_session *session, struct rea
     uint64_t key = get_u64(in), address = get_u64(in), length = get_u64(in);
     uint32_t access = get_u32(in);
     struct remote_memory remote = {.address = address, .length = length, .access = access};
-    get_raw(in, &remote.place, sizeof remote.place);
-    remote.place.pci[sizeof remote.place.pci - 1] = '\0';
+    get_raw(in, &remote.location, sizeof remote.location);
+    remote.location.pci[sizeof remote.location.pci - 1] = '\0';
     char name[NAME_SIZE];
     get_text(in, name, sizeof name);
     if (in->failed || !key || !length || length >= UINT64_MAX - address ||
@@ -37,8 +37,8 @@ static pyxfer_status receive_region(struct outgoing_session *session, struct rea
     pyxfer_status status =
         keys.failed ? PYXFER_INVALID : table_add(&session->regions, region, error);
     region_release(region);
-    if (!status && remote.place.shareable) {
-        session->gpu = remote.place;
+    if (!status && remote.location.shareable) {
+        session->gpu = remote.location;
         route_prepare_gpus(session);
     }
     return status && status != PYXFER_NO_MEMORY ? wire_violation(error, "an impossible region")

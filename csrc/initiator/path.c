@@ -94,8 +94,8 @@ static bool start_rail(struct path_set *paths, struct candidate *candidate)
     return true;
 }
 
-pyxfer_status path_open_pipe(struct path_set *paths, struct outgoing_rail *rail,
-                             struct error *error)
+pyxfer_status path_open_connection(struct path_set *paths, struct outgoing_rail *rail,
+                                   struct error *error)
 {
     unsigned which = rail->rail.transport;
     bool is_control = which == CONTROL_TRANSPORT;
@@ -105,10 +105,10 @@ pyxfer_status path_open_pipe(struct path_set *paths, struct outgoing_rail *rail,
     struct sockaddr_storage address = paths->resolved.addresses[is_control ? choice : 0];
     domain_unlock(paths->session->domain);
     if (is_control)
-        return socket_dial(&address, NULL, &rail->rail.pipe, error);
+        return socket_connect(&address, NULL, &rail->rail.connection, error);
     struct transport *transport = paths->session->context->transports[which];
-    return transport->ops->dial(transport, paths->plans[which], index, choice, &rail->rail.pipe,
-                                error);
+    return transport->ops->connect(transport, paths->plans[which], index, choice,
+                                   &rail->rail.connection, error);
 }
 
 static bool is_due(struct path_set *paths, struct candidate *candidate, int64_t now)
@@ -267,7 +267,7 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uin
             remotes |= UINT64_C(1) << path->remote_end;
             candidates[paths->count++] = (struct candidate){.transport = which,
                                                             .index = index,
-                                                            .choice_count = path->variants,
+                                                            .choice_count = path->choices,
                                                             .is_likely = is_likely};
         }
     }

@@ -107,11 +107,11 @@ void paths_begin_choosing(struct path_set *paths);
 void paths_end_choosing(struct path_set *paths);
 /* Connects it, unless it has a rail or is backing off. */
 void path_want(struct path_set *paths, struct candidate *candidate, int64_t now);
-/* Its pipe has said when the probe can first be sent. */
+/* Its connection has said when the probe can first be sent. */
 void path_time_probe(struct path_set *paths, struct candidate *candidate, int64_t from);
 /* Unlocked, for the rail's owner. */
-pyxfer_status path_open_pipe(struct path_set *paths, struct outgoing_rail *rail,
-                             struct error *error);
+pyxfer_status path_open_connection(struct path_set *paths, struct outgoing_rail *rail,
+                                   struct error *error);
 
 /* What becomes of its rail: it passes its handshake, or is closed before that; or it is closed
  * after that, and then fenced at the target. */

@@ -12,7 +12,7 @@ struct initiator {
     struct context *context;
     pthread_mutex_t lock; /* a leaf, for the next three */
     struct list peers;    /* holds no references, and has closed ones too */
-    struct place gpu;     /* of the last shareable region, if any */
+    struct location gpu;  /* of the last shareable region, if any */
     char last_fallback[512];
     struct part_table parts;
     struct priorities priorities;
@@ -53,7 +53,7 @@ struct outgoing_session {
     struct timer lookup_timer;
 
     struct region_table regions; /* our copy of the target's */
-    struct place gpu;            /* of its last shareable region, if any */
+    struct location gpu;         /* of its last shareable region, if any */
     struct path_set paths;
     struct list routes;
     struct scheduler scheduler;

@@ -8,12 +8,12 @@ static const char *name_if_chosen(unsigned transport)
     return transport == CONTROL_TRANSPORT ? "" : transport_name(transport);
 }
 
-static void report_location(const char *key, const struct place *place, struct json *json)
+static void report_location(const char *key, const struct location *location, struct json *json)
 {
     char node[24] = "any node";
-    if (place->numa_node >= 0)
-        snprintf(node, sizeof node, "node %d", place->numa_node);
-    json_text(json, key, place->kind == PYXFER_HOST_MEMORY ? node : place->pci);
+    if (location->numa_node >= 0)
+        snprintf(node, sizeof node, "node %d", location->numa_node);
+    json_text(json, key, location->kind == PYXFER_HOST_MEMORY ? node : location->pci);
 }
 
 static void report_route(const struct route *route, struct json *json)

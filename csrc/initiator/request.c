@@ -66,7 +66,7 @@ static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice 
 static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
 {
     const struct pieces *pieces = &rail->sending.expansion.pieces;
-    bool has_buffers = rail->rail.pipe->ops->post && pieces->has_buffers;
+    bool has_buffers = rail->rail.connection->ops->post && pieces->has_buffers;
     struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->sending.expansion, true);
     if (!payload)
         return false;
@@ -77,15 +77,15 @@ static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
     for (size_t i = 0; i < count; i++)
         descriptors_write_run(out, remotes[i].key, &remotes[i].run);
     if (has_buffers && !writes) {
-        const struct place *place = &pieces->local.groups->memory->place;
+        const struct location *location = &pieces->local.groups->memory->location;
         frame_add_flags(out, start, FRAME_BUFFERED);
-        put_raw(out, place->uuid, sizeof place->uuid);
+        put_raw(out, location->uuid, sizeof location->uuid);
     }
     frame_end(out, start);
     slice->is_off_wire = writes && !out->failed;
     (slice->is_off_wire ? gpu_payload_send : gpu_payload_discard)(&rail->rail, payload);
     if (has_buffers && slice->is_off_wire)
-        buffered_choose(&rail->rail, payload, pieces->remotes[0]->place.uuid);
+        buffered_choose(&rail->rail, payload, pieces->remotes[0]->location.uuid);
     return !out->failed;
 }
 
@@ -123,12 +123,13 @@ static void start_page_check(struct devices *devices, struct transfer *transfer)
 
 static enum posting post(struct outgoing_rail *rail, struct slice *slice)
 {
-    struct pipe *pipe = rail->rail.pipe;
+    struct connection *connection = rail->rail.connection;
     struct pieces *pieces = &rail->sending.expansion.pieces;
     struct devices *devices = rail->rail.context->devices;
     if (slice->is_on_device && !rail->posting)
         slice->remaps = device_remap_count(devices);
-    enum posting result = pipe->ops->post ? pipe->ops->post(pipe, pieces) : POST_DECLINED;
+    enum posting result =
+        connection->ops->post ? connection->ops->post(connection, pieces) : POST_DECLINED;
     rail->posting = result == POST_PARTLY ? slice : NULL;
     rail->rail.out.needs_room = rail->posting;
     rail->rail.task.has_worked |= result == POST_DONE;
@@ -142,7 +143,7 @@ static enum posting post(struct outgoing_rail *rail, struct slice *slice)
 static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice)
 {
     struct domain *domain = rail->rail.task.domain;
-    struct error *error = &rail->rail.pipe->error;
+    struct error *error = &rail->rail.connection->error;
     struct use_count *users = &slice->transfer->handle.users;
     if (!use_count_acquire(users)) {
         domain_lock(domain);
@@ -151,7 +152,7 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
         return PYXFER_OK;
     }
     rail->rail.task.has_worked = true;
-    bool expands = !slice->is_on_device || rail->rail.pipe->ops->post;
+    bool expands = !slice->is_on_device || rail->rail.connection->ops->post;
     if (expands && !expand(slice, &rail->sending.expansion)) {
         use_count_release(users);
         return error_no_memory(error);
@@ -164,7 +165,7 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
         use_count_release(users);
         return is_written ? PYXFER_OK : error_no_memory(error);
     }
-    /* The NIC stays a user until the slice is reaped or the pipe is closed. */
+    /* The NIC stays a user until the slice is reaped or the connection is closed. */
     domain_lock(domain);
     list_move(&rail->load.posted, &slice->node);
     domain_unlock(domain);
@@ -311,14 +312,14 @@ pyxfer_status request_receive_frame(struct rail *base, struct frame_header heade
     struct outgoing_rail *rail = outgoing_rail_of(base);
     switch (header.type) {
     case FRAME_ACK:
-        return receive_ack(rail, body, &base->pipe->error);
+        return receive_ack(rail, body, &base->connection->error);
     case FRAME_DATA:
-        return receive_data(rail, header.flags & FRAME_BUFFERED, &base->pipe->error);
+        return receive_data(rail, header.flags & FRAME_BUFFERED, &base->connection->error);
     case FRAME_HEARTBEAT:
     case FRAME_MESSAGE: /* only initiators move one-sided bytes, so there are none to count */
         return session_receive_frame(&rail->member, header, body, &(struct traffic){0});
     default:
-        return wire_violation(&base->pipe->error, "a frame that has no place here");
+        return wire_violation(&base->connection->error, "a frame that has no place here");
     }
 }
 
@@ -341,8 +342,9 @@ static int confirm_reaped(struct outgoing_rail *rail)
         if (rail->ticket)
             rail->rail.gpu.last_progress = clock_now();
     }
-    pyxfer_status status =
-        rail->ticket ? device_poll(devices, rail->ticket, &rail->rail.pipe->error) : PYXFER_OK;
+    pyxfer_status status = rail->ticket
+                               ? device_poll(devices, rail->ticket, &rail->rail.connection->error)
+                               : PYXFER_OK;
     rail->rail.gpu.is_waiting |= status == PYXFER_PENDING;
     if (status)
         return status == PYXFER_PENDING ? 0 : -1;
@@ -355,7 +357,7 @@ static int confirm_reaped(struct outgoing_rail *rail)
 int request_reap(struct rail *base)
 {
     struct outgoing_rail *rail = outgoing_rail_of(base);
-    int count = list_empty(&rail->load.posted) ? 0 : base->pipe->ops->reap(base->pipe);
+    int count = list_empty(&rail->load.posted) ? 0 : base->connection->ops->reap(base->connection);
     if (count < 0 || !(rail->reaped += count))
         return count;
     atomic_store_explicit(&base->has_received, true, memory_order_relaxed);

@@ -241,8 +241,8 @@ static struct route *find(struct outgoing_session *session, const struct memory 
                           const struct remote_memory *remote)
 {
     LIST_EACH (route, &session->routes, struct route, node)
-        if (!memcmp(&route->local, &local->place, sizeof route->local) &&
-            !memcmp(&route->remote, &remote->place, sizeof route->remote))
+        if (!memcmp(&route->local, &local->location, sizeof route->local) &&
+            !memcmp(&route->remote, &remote->location, sizeof route->remote))
             return route;
     return NULL;
 }
@@ -267,8 +267,8 @@ static struct route *route_new(struct outgoing_session *session, const struct me
         calloc(1, sizeof *route + paths->count * (sizeof *route->rails + sizeof *route->costs));
     if (!route)
         return NULL;
-    route->local = local->place;
-    route->remote = remote->place;
+    route->local = local->location;
+    route->remote = remote->location;
     route->logged_transport = CONTROL_TRANSPORT;
     route->costs = (uint16_t *)&route->rails[paths->count];
     route_queues_init(&route->queues);
@@ -306,8 +306,8 @@ struct route *route_find(struct outgoing_session *session, const struct memory *
 
 void route_prepare(struct outgoing_session *session)
 {
-    use_route(session, &(struct memory){.place = HOST_PLACE},
-              &(struct remote_memory){.place = HOST_PLACE}, ROUTE_IDLE);
+    use_route(session, &(struct memory){.location = HOST_LOCATION},
+              &(struct remote_memory){.location = HOST_LOCATION}, ROUTE_IDLE);
 }
 
 /* The engine's first region, held, unless one of its first few is on a GPU: then there is no
@@ -321,7 +321,7 @@ static struct region *guess_local_region(struct context *context)
         if (!region)
             break;
         from = region->address + region->length;
-        if (region->local.place.kind != PYXFER_HOST_MEMORY) {
+        if (region->local.location.kind != PYXFER_HOST_MEMORY) {
             region_release(first);
             first = NULL;
         }
@@ -332,7 +332,7 @@ static struct region *guess_local_region(struct context *context)
 
 void route_expect(struct outgoing_session *session, const struct remote_memory *remote)
 {
-    if (remote->place.kind != PYXFER_HOST_MEMORY)
+    if (remote->location.kind != PYXFER_HOST_MEMORY)
         return;
     LIST_EACH (route, &session->routes, struct route, node)
         if (route->use != ROUTE_IDLE)
@@ -350,13 +350,13 @@ void route_prepare_gpus(struct outgoing_session *session)
 {
     struct initiator *initiator = session->peer->initiator;
     pthread_mutex_lock(&initiator->lock);
-    struct memory local = {.place = initiator->gpu};
+    struct memory local = {.location = initiator->gpu};
     pthread_mutex_unlock(&initiator->lock);
-    struct remote_memory remote = {.place = session->gpu};
+    struct remote_memory remote = {.location = session->gpu};
     for (unsigned which = 0; which < MAX_TRANSPORTS; which++) {
         struct transport *transport = session->base.context->transports[which];
         const struct plan *plan = session->paths.plans[which];
-        if (plan && transport->ops->lends &&
+        if (plan && transport->ops->sends_references &&
             transport->ops->cost(transport, plan, 0, &local, &remote) < COST_IMPOSSIBLE)
             use_route(session, &local, &remote, ROUTE_IDLE);
     }

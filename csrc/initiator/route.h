@@ -10,13 +10,13 @@ enum route_use { ROUTE_IDLE, ROUTE_EXPECTED, ROUTE_USED };
 struct route {
     struct list node;
     enum route_use use;
-    struct place local, remote;
+    struct location local, remote;
     struct route_queues queues;
     struct error failure; /* set while no path can work */
     unsigned transport;   /* the one chosen, or CONTROL_TRANSPORT */
     unsigned logged_transport;
     char reason[512];
-    uint16_t *costs; /* of each candidate path */
+    uint16_t *costs;     /* of each candidate path */
     unsigned link_count; /* pairs of NICs that carry it, or are about to */
     size_t rail_count;
     struct outgoing_rail *rails[];

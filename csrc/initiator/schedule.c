@@ -326,7 +326,7 @@ void schedule_complete(struct outgoing_rail *rail, struct slice *slice, const st
     /* A read that we copied from the peer's mapped memory counts only if no revocation has come by
      * the end of a round trip. */
     transfer->needs_commit |=
-        slice->needs_flush || (!transfer->writes && rail_transport(&rail->rail)->lends);
+        slice->needs_flush || (!transfer->writes && rail_transport(&rail->rail)->sends_references);
     transfer->commit_flags |= slice->needs_flush ? COMMIT_FLUSHES : 0;
     transfer->bytes_left -= bytes;
     free(slice);

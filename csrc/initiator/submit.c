@@ -44,7 +44,7 @@ static const struct memory *first_on_device(const struct batch *batch)
 {
     for (size_t i = 0; i < batch_range_count(batch); i++) {
         const struct memory *memory = &batch_ranges(batch)[i].sides[LOCAL].region->local;
-        if (memory->place.kind != PYXFER_HOST_MEMORY)
+        if (memory->location.kind != PYXFER_HOST_MEMORY)
             return memory;
     }
     return NULL;
@@ -63,7 +63,8 @@ static void device_is_ready(void *argument, const struct error *failure)
     handle_release(&transfer->handle);
 }
 
-static void follow_device(struct transfer *transfer, const struct place *place, uint64_t after)
+static void follow_device(struct transfer *transfer, const struct location *location,
+                          uint64_t after)
 {
     struct context *context = transfer->peer->context;
     struct error error;
@@ -71,7 +72,7 @@ static void follow_device(struct transfer *transfer, const struct place *place, 
         return; /* closing ends the transfer */
     transfer->handle.references++;
     pyxfer_status status = device_after(
-        context->devices, place->kind == PYXFER_HOST_MEMORY ? NULL : place,
+        context->devices, location->kind == PYXFER_HOST_MEMORY ? NULL : location,
         transfer->flags & PYXFER_AFTER_EVENT, after, device_is_ready, transfer, &error);
     if (status != PYXFER_PENDING)
         device_is_ready(transfer, status ? &error : NULL);
@@ -151,13 +152,13 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
         batch_free(batch);
         return error_no_memory(error);
     }
-    struct place place = HOST_PLACE;
+    struct location location = HOST_LOCATION;
     struct task *borrowed = NULL;
     bool follows_device = transfer->awaits_device, is_alone = false;
     pyxfer_status status = check(transfer, error);
     if (!status) {
         const struct memory *on_device = follows_device ? first_on_device(&transfer->batch) : NULL;
-        place = on_device ? on_device->place : place;
+        location = on_device ? on_device->location : location;
         domain_lock(&peer->domain);
         status = admit(transfer, error);
         is_alone = peer->unfinished == 1;
@@ -172,7 +173,7 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     }
     *handle = &transfer->handle;
     if (follows_device)
-        follow_device(transfer, &place, options->after);
+        follow_device(transfer, &location, options->after);
     if (options->wait != 0)
         wait_until(*handle, borrowed, clock_after(transfer->handle.submitted, options->wait));
     else if (borrowed)

@@ -18,41 +18,41 @@ void devices_close(struct devices *devices);
 /* Whether any address might be a GPU's. Cheap. */
 bool device_in_use(void);
 
-/* Fills `place` for GPU memory, bar `shareable`, and leaves it alone for any other, pinned memory
- * included. Errors: INVALID if the range starts on a GPU but is not all mapped in its primary
- * context. */
-pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
+/* Fills `location` for GPU memory, bar `shareable`, and leaves it alone for any other, pinned
+ * memory included. Errors: INVALID if the range starts on a GPU but is not all mapped in its
+ * primary context. */
+pyxfer_status device_locate(const void *address, uint64_t length, struct location *location,
                             struct error *error);
 
-/* This process's number for the GPU at a place, or -1. Cheap. */
-int device_ordinal(const struct place *place);
+/* This process's number for the GPU at a location, or -1. Cheap. */
+int device_ordinal(const struct location *location);
 
 /* For GPU memory that is being registered. It readies the GPU, so that copies allocate nothing,
  * and notes the memory's pages. It may wait for the GPU. */
-pyxfer_status device_attach(struct devices *devices, struct memory *memory, struct error *error);
+pyxfer_status device_register(struct devices *devices, struct memory *memory, struct error *error);
 /* Quick, and for any memory. */
-void device_detach(struct memory *memory);
+void device_deregister(struct memory *memory);
 
 /* Whether the application can put other pages under this memory. Quick. */
 bool device_is_remappable(const struct memory *memory);
 
-/* Waits for a stream or an event without blocking. `place` is that of the transfer's GPU memory,
+/* Waits for a stream or an event without blocking. `location` is that of the transfer's GPU memory,
  * or NULL. Returns OK if the work is done already, or PENDING, and then calls `ready` once, with
  * NULL or a failure, from a thread that holds no lock and is in no driver call. */
-pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
+pyxfer_status device_after(struct devices *devices, const struct location *location, bool is_event,
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error);
 
 /* Exports a range of GPU memory as one dma-buf, to close() once it is registered. The dma-buf
  * starts at `address` rounded down to a host page. Errors: DEVICE, with the reason. */
-pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
-                                   int *fd, struct error *error);
+pyxfer_status device_export_dmabuf(const struct location *location, const void *address,
+                                   uint64_t length, int *fd, struct error *error);
 
 /* What to change about this memory's allocator if NICs refuse it; NULL if it is not to blame. */
 const char *device_allocator_remedy(const void *address);
 
 /* Whether what a NIC writes to this GPU shows only after a flush. */
-bool device_needs_flush(const struct place *place);
+bool device_needs_flush(const struct location *location);
 
 /* NICs have been given this GPU memory. From now on its GPU takes part in flushes, and if it is
  * remappable, it has a `pin`, and its pages are watched. */

@@ -68,13 +68,13 @@ int host_numa_node(const char *address, uint64_t length)
                                                                                           : -1;
 }
 
-pyxfer_status memory_locate(const void *address, uint64_t length, struct place *place,
+pyxfer_status memory_locate(const void *address, uint64_t length, struct location *location,
                             struct error *error)
 {
-    *place = HOST_PLACE;
-    if (device_locate(address, length, place, error))
+    *location = HOST_LOCATION;
+    if (device_locate(address, length, location, error))
         return error->status;
-    if (place->kind == PYXFER_HOST_MEMORY && !memory_is_readable((uintptr_t)address, length))
+    if (location->kind == PYXFER_HOST_MEMORY && !memory_is_readable((uintptr_t)address, length))
         return error_set(error, PYXFER_INVALID,
                          "the %" PRIu64 " bytes at 0x%" PRIxPTR " are not this process's memory",
                          length, (uintptr_t)address);

@@ -6,9 +6,9 @@
 
 #include <sys/uio.h>
 
-/* Where memory lives. It travels to peers, and has no padding: equal places compare equal by
- * memcmp, and memory in equal places takes the same rails. */
-struct place {
+/* Where memory lives. It travels to peers, and has no padding: equal locations compare equal by
+ * memcmp, and memory in equal locations takes the same rails. */
+struct location {
     uint8_t kind;      /* a pyxfer_memory */
     uint8_t shareable; /* GPU memory that another process can map */
     int16_t numa_node; /* -1 if unknown */
@@ -16,7 +16,7 @@ struct place {
     char pci[16];      /* the GPU's address as sysfs spells it, such as "0000:3b:00.0" */
 };
 
-#define HOST_PLACE ((struct place){.kind = PYXFER_HOST_MEMORY, .numa_node = -1})
+#define HOST_LOCATION ((struct location){.kind = PYXFER_HOST_MEMORY, .numa_node = -1})
 
 #define MAX_TRANSPORTS 4
 
@@ -25,13 +25,13 @@ struct memory {
     char *address;
     uint64_t length;
     uint32_t access; /* pyxfer_access bits */
-    struct place place;
+    struct location location;
     struct page_map *pages;   /* of registered GPU memory, else NULL */
     struct pin *pin;          /* if NICs were given it, and it can be remapped */
     _Atomic bool is_remapped; /* so what they were given is no longer it */
     /* Each transport's own state. Memory that was never registered has none, is not shareable,
      * and its range means nothing. */
-    void *attachments[MAX_TRANSPORTS];
+    void *registrations[MAX_TRANSPORTS];
 };
 
 /* Says which memory some consecutive spans lie in. */
@@ -40,14 +40,14 @@ struct span_group {
     const struct iovec *end; /* just past its last span */
 };
 
-/* Scattered bytes, consumed from the front. No span is empty, and all lie in one place. */
+/* Scattered bytes, consumed from the front. No span is empty, and all lie in one location. */
 struct spans {
     struct iovec *next; /* changed in place as it is consumed */
     size_t count, bytes;
     const struct span_group *groups; /* only for user data, else NULL */
     bool on_device;
-    bool streaming; /* part of a transfer too large to be worth keeping in the cache */
-    bool filler;    /* host bytes that only stand in for user data that was withdrawn */
+    bool streaming;  /* part of a transfer too large to be worth keeping in the cache */
+    bool is_padding; /* host bytes that only stand in for user data that was revoked */
 };
 
 static inline struct spans spans_of(struct iovec *span)
@@ -70,7 +70,7 @@ bool memory_is_writable(uint64_t address, uint64_t length);
 /* By a few samples; -1 if they differ. */
 int host_numa_node(const char *address, uint64_t length);
 
-/* Finds the place of a range, bar the NUMA node of host memory.
+/* Finds the location of a range, bar the NUMA node of host memory.
  * Errors: INVALID if it is not mapped. */
-pyxfer_status memory_locate(const void *address, uint64_t length, struct place *place,
+pyxfer_status memory_locate(const void *address, uint64_t length, struct location *location,
                             struct error *error);

@@ -26,11 +26,11 @@ static void release_buffer(struct buffered *buffered)
 
 void buffered_choose(struct rail *rail, struct gpu_payload *payload, const uint8_t *far_gpu)
 {
-    struct pipe *pipe = rail->pipe;
+    struct connection *connection = rail->connection;
     struct buffered *buffered = &payload->buffered;
-    if (pipe->ops->find_buffers)
+    if (connection->ops->find_buffers)
         buffered->buffers =
-            pipe->ops->find_buffers(pipe, payload->unlisted.run->memory->place.uuid);
+            connection->ops->find_buffers(connection, payload->unlisted.run->memory->location.uuid);
     if (!buffered->buffers || !fits_buffer(payload->unlisted))
         return;
     buffered->stage = BUFFERED_WAITING;
@@ -57,7 +57,7 @@ static void start_gathering(struct rail *rail, struct gpu_payload *payload)
     pyxfer_status status =
         buffered->buffer ? PYXFER_OK : buffer_take(pool, &own->sender, &buffered->buffer);
     if (!status)
-        status = copy_take(rail->context->devices, &pool->memory.place, &own->gatherer,
+        status = copy_take(rail->context->devices, &pool->memory.location, &own->gatherer,
                            &buffered->copy, &(struct error){0});
     if (status) {
         gpu_payload_release(payload);
@@ -86,23 +86,23 @@ static void finish(struct buffered *buffered)
     buffered->stage = BUFFERED_DONE;
 }
 
-/* Both return -1 if the pipe has failed. */
-static int start_writing(struct pipe *pipe, struct gpu_payload *payload)
+/* Both return -1 if the connection has failed. */
+static int start_writing(struct connection *connection, struct gpu_payload *payload)
 {
     struct buffered *buffered = &payload->buffered;
     if (gpu_payload_has_failed(payload)) {
         finish(buffered);
         return 0;
     }
-    int posted = pipe->ops->write_buffer(pipe, buffered->buffers, bytes_of(payload),
-                                         &buffered->far_buffer, &buffered->ticket);
+    int posted = connection->ops->write_buffer(connection, buffered->buffers, bytes_of(payload),
+                                               &buffered->far_buffer, &buffered->ticket);
     buffered->stage = posted ? BUFFERED_WRITING : BUFFERED_GRANTED;
     return posted;
 }
 
-static int poll_writing(struct pipe *pipe, struct buffered *buffered)
+static int poll_writing(struct connection *connection, struct buffered *buffered)
 {
-    int has_written = pipe->ops->has_written(pipe, buffered->ticket);
+    int has_written = connection->ops->has_written(connection, buffered->ticket);
     if (has_written > 0)
         finish(buffered);
     return has_written;
@@ -118,10 +118,10 @@ static int advance_payloads(struct rail *rail)
             start_gathering(rail, payload);
         else if (before == BUFFERED_GATHERING)
             poll_gathering(rail, payload);
-        else if (before == BUFFERED_GRANTED && start_writing(rail->pipe, payload) < 0)
+        else if (before == BUFFERED_GRANTED && start_writing(rail->connection, payload) < 0)
             return -1;
         if (buffered->stage == BUFFERED_WRITING && !awaits_nic &&
-            poll_writing(rail->pipe, buffered) < 0)
+            poll_writing(rail->connection, buffered) < 0)
             return -1;
         if (buffered->stage == BUFFERED_GATHERED && gpu_payload_has_failed(payload))
             give_up(buffered);
@@ -131,7 +131,7 @@ static int advance_payloads(struct rail *rail)
         is_in_line |= stage == BUFFERED_WAITING;
         awaits_nic |= stage == BUFFERED_WRITING;
         rail->task.has_worked |= stage != before;
-        /* The pipe wakes the rail for an answer, and when the NIC has finished. */
+        /* The connection wakes the rail for an answer, and when the NIC has finished. */
         rail->gpu.is_waiting |= (stage && stage < BUFFERED_ASKED) || stage == BUFFERED_GRANTED;
     }
     if (!is_in_line) {
@@ -177,7 +177,8 @@ static pyxfer_status receive_answer(struct rail *rail, struct reader *in)
         buffered->stage = BUFFERED_GRANTED;
         return PYXFER_OK;
     }
-    return wire_violation(&rail->pipe->error, "a buffer that is malformed, or was not asked for");
+    return wire_violation(&rail->connection->error,
+                          "a buffer that is malformed, or was not asked for");
 }
 
 ssize_t buffered_send(struct rail *rail, struct gpu_payload *payload)
@@ -203,9 +204,10 @@ static pyxfer_status receive_request(struct rail *rail, struct reader *in)
     const uint8_t *gpu = reader_take(in, UUID_BYTES);
     uint8_t skew = get_u8(in);
     if (in->failed || skew >= COPY_ALIGNMENT || own->request_count == MAX_BUFFER_REQUESTS)
-        return wire_violation(&rail->pipe->error, "a malformed request for a buffer, or too many");
-    own->requests[own->request_count++] =
-        (struct buffer_request){rail->pipe->ops->find_buffers(rail->pipe, gpu), NULL, skew};
+        return wire_violation(&rail->connection->error,
+                              "a malformed request for a buffer, or too many");
+    own->requests[own->request_count++] = (struct buffer_request){
+        rail->connection->ops->find_buffers(rail->connection, gpu), NULL, skew};
     return PYXFER_OK;
 }
 
@@ -238,8 +240,8 @@ static void write_answers(struct rail *rail)
         const struct buffer_request *request = &own->requests[own->answered++];
         size_t start = frame_begin(out, FRAME_BUFFER, 0);
         if (request->buffer) {
-            struct buffer_keys keys = rail->pipe->ops->describe_buffer(
-                rail->pipe, request->buffers, request->buffer->address + request->skew);
+            struct buffer_keys keys = rail->connection->ops->describe_buffer(
+                rail->connection, request->buffers, request->buffer->address + request->skew);
             put_u64(out, keys.address);
             put_u32(out, keys.key);
             put_u64(out, keys.readable_address);
@@ -255,10 +257,11 @@ pyxfer_status buffered_accept(struct rail *rail, struct gpu_payload *payload)
 {
     struct rail_buffers *own = &rail->gpu.buffers;
     if (!own->answered)
-        return wire_violation(&rail->pipe->error, "the use of a buffer that it was not given");
+        return wire_violation(&rail->connection->error,
+                              "the use of a buffer that it was not given");
     struct buffer_request request = remove_request(own, 0);
     if (payload)
-        payload->buffered = (struct buffered){request.buffer, request.skew};
+        payload->buffered = (struct buffered){.buffer = request.buffer, .skew = request.skew};
     else
         buffer_release(request.buffer);
     return PYXFER_OK;
@@ -268,11 +271,12 @@ pyxfer_status buffered_accept(struct rail *rail, struct gpu_payload *payload)
 static pyxfer_status start_scattering(struct rail *rail, struct gpu_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
-    const struct place *place = &payload->buffered.buffer->pool->memory.place;
+    const struct location *location = &payload->buffered.buffer->pool->memory.location;
     if (!fits_buffer(payload->unlisted) ||
-        memcmp(place->uuid, payload->unlisted.run->memory->place.uuid, sizeof place->uuid) != 0) {
+        memcmp(location->uuid, payload->unlisted.run->memory->location.uuid,
+               sizeof location->uuid) != 0) {
         gpu_payload_release(payload);
-        return wire_violation(&rail->pipe->error, "a slice that does not fit its buffer");
+        return wire_violation(&rail->connection->error, "a slice that does not fit its buffer");
     }
     if (gpu->in.copy_count == MAX_GPU_COPIES || !gpu_intake_take_copy(&gpu->intake)) {
         gpu_payload_release(payload);

@@ -51,7 +51,7 @@ struct rail_buffers {
         uint8_t skew;
     } requests[MAX_BUFFER_REQUESTS]; /* the peer's, the oldest first */
     unsigned request_count, decided, answered;
-    struct list with_nic; /* buffers of a failed rail, until its pipe has closed */
+    struct list with_nic; /* buffers of a failed rail, until its connection has closed */
 };
 
 /* All unlocked, and for the rail's owner. */
@@ -74,5 +74,5 @@ ssize_t buffered_receive(struct rail *rail, struct gpu_payload *payload);
 /* Takes the kernels of a failed rail's payloads back. False while it has to wait for the GPU. */
 bool buffered_stop(struct rail *rail);
 void buffered_end_payload(struct rail *rail, struct gpu_payload *payload);
-/* Once the pipe has closed. */
+/* Once the connection has closed. */
 void buffered_free(struct rail *rail);

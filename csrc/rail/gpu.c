@@ -155,7 +155,7 @@ void gpu_schedule_poll(struct rail *rail, bool has_progressed)
         gpu->last_progress = now;
     int64_t age = now - gpu->last_progress;
     if (!gpu->is_waiting) {
-        /* It waits for the pipe, but must give up its buffers if that takes long. */
+        /* It waits for the connection, but must give up its buffers if that takes long. */
         if (now >= rail->task.poll_until)
             task_poll_by(&rail->task, now + MILLISECOND);
     } else if (age >= SPINS * rail->context->settings.spin) {
@@ -194,7 +194,7 @@ bool gpu_close(struct rail *rail)
     bool is_idle = close_queue(rail, &gpu->in);
     is_idle &= close_queue(rail, &gpu->out);
     is_idle &= buffered_stop(rail);
-    if (!gpu_stop_lending(rail) || !is_idle) {
+    if (!gpu_stop_preparing(rail) || !is_idle) {
         task_poll_by(&rail->task, clock_now() + MILLISECOND);
         return false;
     }

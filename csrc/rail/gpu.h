@@ -24,11 +24,11 @@ struct gpu_payload {
     struct writer frame;    /* that an outgoing one follows */
 
     struct list node;
-    uint64_t left;        /* still to cross the pipe */
+    uint64_t left;        /* still to cross the connection */
     struct error outcome; /* REVOKED, TIMED_OUT, or the GPU's failure */
     struct piece_cursor unlisted;
     unsigned copies; /* that have not been finished with */
-    bool has_begun;  /* its frame has gone to the pipe */
+    bool has_begun;  /* its frame has gone to the connection */
     size_t frame_sent;
     struct buffered buffered;
 };
@@ -55,8 +55,9 @@ struct rail_gpu {
     struct gpu_intake intake;
     int64_t intake_began;
     struct copy_user packer;
-    bool is_lending; /* the pipe is preparing the first outgoing one, which makes it a user */
-    bool is_waiting; /* for the GPU, in this step */
+    bool is_preparing; /* the connection is preparing the first outgoing one, which makes it a user
+                        */
+    bool is_waiting;   /* for the GPU, in this step */
     int64_t last_progress;
     struct list spares;
     struct rail_buffers buffers;
@@ -80,7 +81,7 @@ void gpu_payload_receive(struct rail *rail, struct gpu_payload *payload);
 
 /* Starts what it can of the outgoing payloads' copies, and looks at those under way. */
 void gpu_pack(struct rail *rail);
-/* Sets `is_blocked` if the pipe has no room. */
+/* Sets `is_blocked` if the connection has no room. */
 ssize_t gpu_send(struct rail *rail);
 /* Whether a payload is partly sent, so that nothing else can be. */
 bool gpu_is_in_mid_frame(const struct rail *rail);
@@ -113,6 +114,6 @@ struct gpu_copy *gpu_queue_start(struct gpu_queue *queue, struct gpu_payload *pa
 void gpu_queue_poll(struct rail *rail, struct gpu_queue *queue);
 /* Removes a copy that is not running. */
 void gpu_queue_remove(struct gpu_queue *queue, struct gpu_copy *copy);
-/* Has the pipe give up the payload that it is preparing. False while that has to wait. */
-bool gpu_stop_lending(struct rail *rail);
+/* Has the connection give up the payload that it is preparing. False while that has to wait. */
+bool gpu_stop_preparing(struct rail *rail);
 void gpu_drop_intake(struct rail *rail);

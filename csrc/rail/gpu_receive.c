@@ -25,10 +25,10 @@ static ssize_t take_in(struct rail *rail, struct gpu_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
     struct gpu_intake *intake = &gpu->intake;
-    struct pipe *pipe = rail->pipe;
+    struct connection *connection = rail->connection;
     bool had_copy = intake->copy;
-    ssize_t received =
-        (pipe->ops->receive_gpu ? pipe->ops->receive_gpu : staging_receive)(pipe, intake);
+    ssize_t received = (connection->ops->receive_gpu ? connection->ops->receive_gpu
+                                                     : staging_receive)(connection, intake);
     if (intake->failure.status)
         payload->outcome = intake->failure;
     if (intake->copy && !had_copy) {
@@ -62,7 +62,7 @@ ssize_t gpu_receive(struct rail *rail)
     if (!received && payload->outcome.status) {
         gpu_drop_intake(rail);
         gpu->intake.awaits_gpu = false;
-        received = payload_move_padding(rail->pipe, payload->left, false);
+        received = payload_move_padding(rail->connection, payload->left, false);
     }
     rail->in.is_held = gpu->intake.awaits_gpu;
     if (received > 0 && !(payload->left -= (uint64_t)received))

@@ -44,8 +44,9 @@ static bool pack_some(struct rail *rail, struct gpu_payload *payload)
         return true;
     struct copy *copy = NULL;
     struct error error;
-    pyxfer_status status = copy_take(rail->context->devices, &payload->unlisted.run->memory->place,
-                                     &gpu->packer, &copy, &error);
+    pyxfer_status status =
+        copy_take(rail->context->devices, &payload->unlisted.run->memory->location, &gpu->packer,
+                  &copy, &error);
     if (!status) {
         struct iovec packed = staging_pack(copy, &payload->unlisted);
         gpu_queue_start(&gpu->out, payload, copy)->unsent = packed;
@@ -67,7 +68,7 @@ static bool pack_some(struct rail *rail, struct gpu_payload *payload)
 void gpu_pack(struct rail *rail)
 {
     struct gpu_queue *queue = &rail->gpu.out;
-    if (rail->pipe->ops->send_gpu)
+    if (rail->connection->ops->send_gpu)
         return;
     gpu_queue_poll(rail, queue);
     for (struct gpu_copy *at = queue->copies; at < queue->copies + queue->copy_count; at++)
@@ -89,7 +90,7 @@ static ssize_t send_span(struct rail *rail, struct iovec *rest)
 {
     struct iovec span = *rest;
     struct spans spans = spans_of(&span);
-    ssize_t sent = rail->pipe->ops->send(rail->pipe, &spans);
+    ssize_t sent = rail->connection->ops->send(rail->connection, &spans);
     if (sent > 0)
         *rest = (struct iovec){(char *)rest->iov_base + sent, rest->iov_len - (size_t)sent};
     return sent;
@@ -127,7 +128,7 @@ static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
         sent = send_span(rail, &rest);
         payload->frame_sent = payload->frame.length - rest.iov_len;
     } else if (has_failed || (payload->copies && !queue->copies->is_running)) {
-        sent = has_failed ? payload_move_padding(rail->pipe, payload->left, true)
+        sent = has_failed ? payload_move_padding(rail->connection, payload->left, true)
                           : send_span(rail, &queue->copies->unsent);
         payload->left -= (uint64_t)MAX(sent, 0);
         if (!has_failed && !queue->copies->unsent.iov_len)
@@ -140,31 +141,31 @@ static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
     return !payload->left && gpu_payload_end(rail, queue, payload) ? -1 : sent;
 }
 
-bool gpu_stop_lending(struct rail *rail)
+bool gpu_stop_preparing(struct rail *rail)
 {
     struct rail_gpu *gpu = &rail->gpu;
-    if (!gpu->is_lending)
+    if (!gpu->is_preparing)
         return true;
-    if (!rail->pipe->ops->send_gpu(rail->pipe, (struct bytes){0}, NULL, NULL))
+    if (!rail->connection->ops->send_gpu(rail->connection, (struct bytes){0}, NULL, NULL))
         return false;
-    gpu->is_lending = false;
+    gpu->is_preparing = false;
     gpu_payload_release(first_of(&gpu->out));
     return true;
 }
 
-/* The pipe takes the frame and the payload at once, or neither. */
+/* The connection takes the frame and the payload at once, or neither. */
 static ssize_t send_by_reference(struct rail *rail, struct gpu_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
-    struct pipe *pipe = rail->pipe;
+    struct connection *connection = rail->connection;
     int sent = 0;
-    if (gpu->is_lending ? !gpu_payload_has_failed(payload)
-                        : (gpu->is_lending = gpu_payload_acquire(payload)))
-        sent = pipe->ops->send_gpu(pipe, writer_bytes(&payload->frame), &payload->unlisted,
-                                   &payload->outcome);
+    if (gpu->is_preparing ? !gpu_payload_has_failed(payload)
+                          : (gpu->is_preparing = gpu_payload_acquire(payload)))
+        sent = connection->ops->send_gpu(connection, writer_bytes(&payload->frame),
+                                         &payload->unlisted, &payload->outcome);
     if (sent < 0)
         return -1;
-    if ((!sent && !payload->outcome.status) || !gpu_stop_lending(rail)) {
+    if ((!sent && !payload->outcome.status) || !gpu_stop_preparing(rail)) {
         gpu->is_waiting = true;
         return 0;
     }
@@ -178,9 +179,9 @@ ssize_t gpu_send(struct rail *rail)
 {
     struct gpu_payload *payload = first_of(&rail->gpu.out);
     gpu_pack(rail);
-    ssize_t sent = payload->buffered.stage     ? buffered_send(rail, payload)
-                   : rail->pipe->ops->send_gpu ? send_by_reference(rail, payload)
-                                               : send_staged(rail, payload);
+    ssize_t sent = payload->buffered.stage           ? buffered_send(rail, payload)
+                   : rail->connection->ops->send_gpu ? send_by_reference(rail, payload)
+                                                     : send_staged(rail, payload);
     rail->task.has_worked |= sent > 0;
     /* The peer cannot answer a ping that waits behind a long read, but it does make room. */
     if (sent > 0 && !rail->is_initiator)

@@ -7,7 +7,7 @@
 #include "transport/transport.h"
 
 struct payload {
-    uint64_t left; /* still to cross the pipe */
+    uint64_t left; /* still to cross the connection */
     struct spans spans;
     uint64_t expires; /* 0 for never */
     bool is_revoked;
@@ -25,4 +25,4 @@ struct rail;
 
 /* Unlocked, for the rail's owner. Moves some of the payload, and returns the bytes or -1. */
 ssize_t payload_move(struct rail *rail, struct payload *payload, bool sending);
-ssize_t payload_move_padding(struct pipe *pipe, uint64_t left, bool sending);
+ssize_t payload_move_padding(struct connection *connection, uint64_t left, bool sending);

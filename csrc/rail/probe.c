@@ -15,9 +15,9 @@ static void send_ping(struct rail *rail, size_t padding)
 
 bool probe_start(struct rail *rail)
 {
-    /* A pipe that is set up through messages has tried its full size by itself. */
-    const struct pipe_ops *ops = rail->pipe->ops;
-    if (rail->needs_probe && ops->sample && !ops->introduce)
+    /* A connection that is set up through messages has tried its full size by itself. */
+    const struct connection_ops *ops = rail->connection->ops;
+    if (rail->needs_probe && ops->sample && !ops->write_info)
         send_ping(rail, PROBE_BYTES);
     return rail->expected;
 }
@@ -25,8 +25,8 @@ bool probe_start(struct rail *rail)
 bool probe_has_passed(struct rail *rail)
 {
     /* A target also sends heartbeats unasked, as soon as any of our bytes arrive. */
-    struct pipe_sample sample = {0};
-    rail->pipe->ops->sample(rail->pipe, &sample);
+    struct connection_sample sample = {0};
+    rail->connection->ops->sample(rail->connection, &sample);
     if (sample.is_waiting)
         send_ping(rail, 0);
     return !sample.is_waiting;

@@ -33,13 +33,13 @@ static bool fail_unlocked(struct rail *rail, struct error why)
 static bool start_handshake(struct rail *rail)
 {
     struct error error;
-    if (!rail->pipe && rail->ops->open(rail, &error)) {
-        rail->pipe = NULL;
+    if (!rail->connection && rail->ops->open(rail, &error)) {
+        rail->connection = NULL;
         return fail_unlocked(rail, error);
     }
     rail->is_started = true;
-    rail->task.needs_muting = !rail->pipe->ops->wake;
-    rail->task.replies_quickly = rail->pipe->ops->wake && !rail->pipe->ops->post;
+    rail->task.needs_muting = !rail->connection->ops->wake;
+    rail->task.replies_quickly = rail->connection->ops->wake && !rail->connection->ops->post;
     put_raw(&rail->out.frames, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE);
     rail->expected = rail->is_initiator ? FRAME_CHALLENGE : FRAME_HELLO;
     if (rail->is_initiator && handshake_write_hello(&rail->handshake, &rail->out.frames, &error))
@@ -49,15 +49,15 @@ static bool start_handshake(struct rail *rail)
 
 pyxfer_status rail_come_up(struct rail *rail, struct error *error)
 {
-    const struct pipe *pipe = rail->pipe;
+    const struct connection *connection = rail->connection;
     if (rail_transport(rail) &&
-        !(rail->nic = nics_find(&rail->context->nics, rail->transport, pipe->local_name)))
+        !(rail->nic = nics_find(&rail->context->nics, rail->transport, connection->local_name)))
         return error_no_memory(error);
-    text_copy(rail->names.local, sizeof rail->names.local, pipe->local_name);
-    text_copy(rail->names.remote, sizeof rail->names.remote, pipe->remote_name);
-    text_copy(rail->names.detail, sizeof rail->names.detail, pipe->detail);
-    if (pipe->ops->sample)
-        pipe->ops->sample(rail->pipe, &rail->sample);
+    text_copy(rail->names.local, sizeof rail->names.local, connection->local_name);
+    text_copy(rail->names.remote, sizeof rail->names.remote, connection->remote_name);
+    text_copy(rail->names.detail, sizeof rail->names.detail, connection->detail);
+    if (connection->ops->sample)
+        connection->ops->sample(rail->connection, &rail->sample);
     rail->network_path = rail->sample.path;
     rail->is_up = true;
     handshake_free(&rail->handshake);
@@ -84,8 +84,8 @@ static int exchange(struct rail *rail)
 static void take_sample(struct rail *rail)
 {
     rail->wants_sample = false;
-    struct pipe_sample sample = {.path = rail->network_path, .time = clock_now()};
-    rail->pipe->ops->sample(rail->pipe, &sample);
+    struct connection_sample sample = {.path = rail->network_path, .time = clock_now()};
+    rail->connection->ops->sample(rail->connection, &sample);
     domain_lock(rail->task.domain);
     rail->sample = sample;
     domain_unlock(rail->task.domain);
@@ -96,20 +96,20 @@ static bool rail_step(struct task *task)
     struct rail *rail = rail_of(task);
     if (rail_has_failed(rail) || (!rail->is_started && !start_handshake(rail)))
         return false;
-    struct pipe *pipe = rail->pipe;
+    struct connection *connection = rail->connection;
     bool is_readable = task_clear(task, TASK_READABLE);
-    if (pipe->ops->wake && (rail->is_asleep || is_readable) &&
-        pipe->ops->wake(pipe, is_readable) < 0)
-        return fail_unlocked(rail, pipe->error);
+    if (connection->ops->wake && (rail->is_asleep || is_readable) &&
+        connection->ops->wake(connection, is_readable) < 0)
+        return fail_unlocked(rail, connection->error);
     rail->is_asleep = false;
     rail->gpu.is_waiting = false;
     int progress = exchange(rail);
     if (progress >= 0 && rail->is_up && !rail->is_admitted) {
         rail->is_admitted = true;
-        progress = pipe->ops->admit && pipe->ops->admit(pipe) < 0 ? -1 : progress;
+        progress = connection->ops->admit && connection->ops->admit(connection) < 0 ? -1 : progress;
     }
     if (progress < 0)
-        return fail_unlocked(rail, pipe->error);
+        return fail_unlocked(rail, connection->error);
     if (rail->wants_sample)
         take_sample(rail);
     gpu_schedule_poll(rail, progress);
@@ -129,36 +129,37 @@ static enum task_sleep rail_sleep(struct task *task)
         task_unwatch(task);
         return is_blocked ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
     }
-    struct pipe *pipe = rail->pipe;
-    int events = pipe->ops->sleep(pipe, out->is_blocked || out->is_unflushed || out->needs_room);
+    struct connection *connection = rail->connection;
+    int events =
+        connection->ops->sleep(connection, out->is_blocked || out->is_unflushed || out->needs_room);
     rail->is_asleep = true;
-    if (events > 0 && task_watch(task, pipe->fd, (uint32_t)events))
+    if (events > 0 && task_watch(task, connection->fd, (uint32_t)events))
         return is_blocked ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
     if (events > 0)
-        error_from_errno(&pipe->error, "cannot watch a connection");
+        error_from_errno(&connection->error, "cannot watch a connection");
     if (events)
-        fail_unlocked(rail, pipe->error);
+        fail_unlocked(rail, connection->error);
     return TASK_STAYS_AWAKE;
 }
 
-static void note_pipe_closed(void *rail)
+static void note_connection_closed(void *rail)
 {
-    ((struct rail *)rail)->is_pipe_closed = true;
+    ((struct rail *)rail)->is_connection_closed = true;
 }
 
 /* Until this returns true the rail stays in its session, and so holds up every fence. */
-static bool close_pipe(struct rail *rail)
+static bool close_connection(struct rail *rail)
 {
-    struct pipe *pipe = rail->pipe;
+    struct connection *connection = rail->connection;
     int64_t now = clock_now();
-    rail->pipe = NULL;
-    if (pipe && pipe->ops->close_later) {
+    rail->connection = NULL;
+    if (connection && connection->ops->close_later) {
         rail->closing_since = now;
-        pipe->ops->close_later(pipe, note_pipe_closed, rail);
-    } else if (pipe) {
-        pipe->ops->close(pipe);
+        connection->ops->close_later(connection, note_connection_closed, rail);
+    } else if (connection) {
+        connection->ops->close(connection);
     }
-    if (!rail->closing_since || rail->is_pipe_closed)
+    if (!rail->closing_since || rail->is_connection_closed)
         return true;
     task_poll_by(&rail->task,
                  now + MIN(50 * MICROSECOND + (now - rail->closing_since) / 8, 10 * MILLISECOND));
@@ -168,7 +169,7 @@ static bool close_pipe(struct rail *rail)
 static bool rail_close(struct task *task)
 {
     struct rail *rail = rail_of(task);
-    if ((!rail->closing_since && !gpu_close(rail)) || !close_pipe(rail))
+    if ((!rail->closing_since && !gpu_close(rail)) || !close_connection(rail))
         return false;
     buffered_free(rail);
     handshake_free(&rail->handshake);

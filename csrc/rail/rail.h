@@ -18,9 +18,9 @@
 struct rail;
 
 /* The role. Unless marked "locked", these are unlocked calls by the owner, and one that fails
- * leaves the reason in the pipe's error. */
+ * leaves the reason in the connection's error. */
 struct rail_ops {
-    /* Makes rail->pipe, for a rail that started without one. */
+    /* Makes rail->connection, for a rail that started without one. */
     pyxfer_status (*open)(struct rail *rail, struct error *error);
     /* Called at each step until the rail is up. Returns 1 for progress, 0 for none, or -1. */
     int (*set_up)(struct rail *rail);
@@ -69,10 +69,10 @@ struct rail_output {
     struct writer frames; /* they go before the payload */
     size_t frames_sent;
     struct payload payload;
-    uint64_t position; /* bytes that the pipe has taken */
+    uint64_t position; /* bytes that the connection has taken */
     bool is_blocked, is_unflushed;
     bool has_more;   /* the role has more for next_output(), though nobody has woken the rail */
-    bool needs_room; /* the role waits for room in the pipe */
+    bool needs_room; /* the role waits for room in the connection */
 };
 
 struct rail {
@@ -94,12 +94,12 @@ struct rail {
     } names;
     struct error failure;
     uint64_t network_path; /* as in a sample; 0 unless it is up and crosses a network */
-    struct pipe_sample sample;
+    struct connection_sample sample;
 
     /* The owner's. */
-    struct pipe *pipe;
-    int64_t closing_since;      /* of a pipe that closes on another thread; else 0 */
-    atomic_bool is_pipe_closed; /* set by that thread */
+    struct connection *connection;
+    int64_t closing_since;            /* of a connection that closes on another thread; else 0 */
+    atomic_bool is_connection_closed; /* set by that thread */
     bool is_started, is_admitted, is_asleep, is_refusing;
     struct handshake handshake;
     enum frame_type expected; /* next in the handshake, or 0 for none */
@@ -108,7 +108,8 @@ struct rail {
     struct rail_gpu gpu;
 };
 
-/* Starts a rail that is zero but for `is_initiator`, `transport`, `lane` and perhaps `pipe`. */
+/* Starts a rail that is zero but for `is_initiator`, `transport`, `lane` and perhaps `connection`.
+ */
 void rail_start(struct rail *rail, const struct rail_ops *ops, struct context *context,
                 struct domain *domain);
 /* For the owner, at the end of the handshake. Errors: NO_MEMORY. */

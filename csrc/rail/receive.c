@@ -1,4 +1,4 @@
-/* Reading frames from a rail's pipe, and passing each to the handshake or to the role. */
+/* Reading frames from a rail's connection, and passing each to the handshake or to the role. */
 #include "rail/rail.h"
 
 #include <string.h>
@@ -10,7 +10,7 @@ _Static_assert(sizeof(struct frame_header) == WIRE_PREAMBLE_SIZE, "both are read
 
 static pyxfer_status receive_handshake(struct rail *rail, struct bytes body)
 {
-    struct error *error = &rail->pipe->error;
+    struct error *error = &rail->connection->error;
     struct handshake *handshake = &rail->handshake;
     enum frame_type type = rail->in.header.type;
     if (type == FRAME_REFUSE && rail->is_initiator) {
@@ -38,13 +38,13 @@ static pyxfer_status receive_handshake(struct rail *rail, struct bytes body)
     return status;
 }
 
-/* Tells the initiator the pipe's error, after which the rail fails. */
+/* Tells the initiator the connection's error, after which the rail fails. */
 static void refuse(struct rail *rail)
 {
-    const struct error *why = &rail->pipe->error;
+    const struct error *why = &rail->connection->error;
     /* Health probes come all day, but a real peer that is turned away is worth hearing of. */
     log_write(&rail->context->log, rail->in.reading == READING_PREAMBLE ? LOG_DEBUG : LOG_INFO,
-              "refused a connection from %s: %s", rail->pipe->remote_name, why->message);
+              "refused a connection from %s: %s", rail->connection->remote_name, why->message);
     size_t start = frame_begin(&rail->out.frames, FRAME_REFUSE, 0);
     put_outcome(&rail->out.frames, why);
     frame_end(&rail->out.frames, start);
@@ -64,11 +64,11 @@ static pyxfer_status expect_body(struct rail *rail)
     if (length > (rail->is_up          ? WIRE_MAX_BODY
                   : rail->is_initiator ? MAX_WELCOME
                                        : WIRE_MAX_HANDSHAKE_BODY))
-        return wire_violation(&rail->pipe->error, "a frame that is too long");
+        return wire_violation(&rail->connection->error, "a frame that is too long");
     in->body.length = 0;
     in->wanted = (struct iovec){writer_extend(&in->body, length), length};
     in->reading = READING_BODY;
-    return in->body.failed ? error_no_memory(&rail->pipe->error) : PYXFER_OK;
+    return in->body.failed ? error_no_memory(&rail->connection->error) : PYXFER_OK;
 }
 
 static pyxfer_status pass_frame(struct rail *rail)
@@ -76,7 +76,7 @@ static pyxfer_status pass_frame(struct rail *rail)
     struct rail_input *in = &rail->in;
     in->reading = READING_HEADER;
     if (in->header.type >= FRAME_WANT_BUFFER && in->header.type <= FRAME_RETURN_BUFFER &&
-        rail->pipe->ops->find_buffers)
+        rail->connection->ops->find_buffers)
         return buffered_receive_frame(rail, in->header.type, writer_bytes(&in->body));
     pyxfer_status status = rail->ops->frame(rail, in->header, writer_bytes(&in->body));
     if (in->payload.left)
@@ -94,7 +94,7 @@ static pyxfer_status parse(struct rail *rail)
     struct rail_input *in = &rail->in;
     if (in->reading == READING_PREAMBLE) {
         if (memcmp(&in->header, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE - in->wanted.iov_len) != 0)
-            return error_set(&rail->pipe->error, PYXFER_REFUSED,
+            return error_set(&rail->connection->error, PYXFER_REFUSED,
                              "the other end does not speak pyxfer's protocol; both ends must run "
                              "pyxfer, and neither Mooncake");
         if (!in->wanted.iov_len)
@@ -102,7 +102,7 @@ static pyxfer_status parse(struct rail *rail)
         return PYXFER_OK;
     }
     if (in->reading == READING_HEADER && !in->wanted.iov_len && expect_body(rail))
-        return rail->pipe->error.status;
+        return rail->connection->error.status;
     if (in->wanted.iov_len)
         return PYXFER_OK;
     expect_header(in);
@@ -116,7 +116,7 @@ static ssize_t receive_frame_bytes(struct rail *rail)
 {
     struct iovec *wanted = &rail->in.wanted, span = *wanted;
     struct spans spans = spans_of(&span);
-    ssize_t received = rail->pipe->ops->receive(rail->pipe, &spans);
+    ssize_t received = rail->connection->ops->receive(rail->connection, &spans);
     if (received <= 0)
         return received;
     wanted->iov_base = (char *)wanted->iov_base + received;

@@ -1,4 +1,4 @@
-/* Writing a rail's frames and payloads to its pipe. */
+/* Writing a rail's frames and payloads to its connection. */
 #include "rail/rail.h"
 
 /* Returns 1 if there may be something new to send. */
@@ -6,7 +6,7 @@ static int refill(struct rail *rail)
 {
     struct rail_output *out = &rail->out;
     out->frames.length = out->frames_sent = 0;
-    if (rail->pipe->ops->find_buffers)
+    if (rail->connection->ops->find_buffers)
         buffered_write_frames(rail);
     int progress = rail->is_up ? rail->ops->next_output(rail) : 0;
     return progress < 0
@@ -20,7 +20,7 @@ static ssize_t send_frames(struct rail *rail)
     struct iovec span = {out->frames.data + out->frames_sent,
                          out->frames.length - out->frames_sent};
     struct spans spans = spans_of(&span);
-    ssize_t sent = rail->pipe->ops->send(rail->pipe, &spans);
+    ssize_t sent = rail->connection->ops->send(rail->connection, &spans);
     out->frames_sent += (size_t)MAX(sent, 0);
     out->position += (size_t)MAX(sent, 0);
     return sent;
@@ -50,14 +50,14 @@ int rail_send(struct rail *rail)
     size_t total = 0;
     bool progress = false;
     out->is_blocked = false;
-    if (rail->pipe->ops->find_buffers && buffered_advance(rail))
+    if (rail->connection->ops->find_buffers && buffered_advance(rail))
         return -1;
     if (rail->gpu.out.payload_count)
         gpu_pack(rail);
     while (!out->is_blocked) {
         ssize_t sent = 0;
         if (out->frames.failed) {
-            error_no_memory(&rail->pipe->error);
+            error_no_memory(&rail->connection->error);
             return -1;
         }
         bool is_in_mid_frame = gpu_is_in_mid_frame(rail);
@@ -78,7 +78,7 @@ int rail_send(struct rail *rail)
     if (progress)
         atomic_store_explicit(&rail->has_sent, true, memory_order_relaxed);
     if (progress || out->is_unflushed) {
-        int flushed = rail->pipe->ops->flush(rail->pipe);
+        int flushed = rail->connection->ops->flush(rail->connection);
         if (flushed < 0)
             return -1;
         out->is_unflushed = !flushed;

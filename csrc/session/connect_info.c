@@ -46,7 +46,7 @@ static void send_ours(struct session_rail *member, const struct writer *blob)
 static void note_probe_time(struct session_rail *member, int64_t now)
 {
     member->set_up_by = member->set_up_by ? member->set_up_by : now + LONGEST_SET_UP;
-    int64_t probe_from = MIN(member->rail->pipe->probe_from, member->set_up_by);
+    int64_t probe_from = MIN(member->rail->connection->probe_from, member->set_up_by);
     if (probe_from == member->probe_from)
         return;
     domain_lock(member->session->domain);
@@ -57,25 +57,25 @@ static void note_probe_time(struct session_rail *member, int64_t now)
 int connect_info_exchange(struct session_rail *member)
 {
     struct rail *rail = member->rail;
-    struct pipe *pipe = rail->pipe;
-    if (!pipe->ops->introduce || !member->session)
+    struct connection *connection = rail->connection;
+    if (!connection->ops->write_info || !member->session)
         return 0;
     struct writer blob = {0};
     int result = 0;
     int64_t now = clock_now();
     note_probe_time(member, now);
     if (!member->has_sent_connect_info) {
-        result = pipe->ops->introduce(pipe, &blob);
+        result = connection->ops->write_info(connection, &blob);
         if (result > 0)
             send_ours(member, &blob);
-        member->has_sent_connect_info = result == INTRODUCED;
+        member->has_sent_connect_info = result == INFO_WRITTEN;
         /* Less often as it takes longer, since then there are many. */
         int64_t age = now - (member->set_up_by - LONGEST_SET_UP);
-        if (result != INTRODUCED)
+        if (result != INFO_WRITTEN)
             task_poll_by(&rail->task, now + 100 * MICROSECOND + age / 16);
     } else if (rail->is_initiator) {
         blob = connect_info_take(member);
-        result = blob.data ? pipe->ops->meet(pipe, writer_bytes(&blob)) : 0;
+        result = blob.data ? connection->ops->read_info(connection, writer_bytes(&blob)) : 0;
     }
     writer_free(&blob);
     note_probe_time(member, now);

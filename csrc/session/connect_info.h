@@ -1,5 +1,5 @@
-/* Connects the two ends of a pipe that has no listener, such as a pair of queue pairs, by passing
- * each end's address to the other in a message. */
+/* Connects the two ends of a connection that has no listener, such as a pair of queue pairs, by
+ * passing each end's address to the other in a message. */
 #pragma once
 
 #include "session/session.h"

@@ -21,9 +21,9 @@ struct rail_summary {
     struct traffic traffic;
 };
 
-static inline const char *memory_kind_name(const struct place *place)
+static inline const char *memory_kind_name(const struct location *location)
 {
-    return place->kind == PYXFER_HOST_MEMORY ? "host" : "cuda";
+    return location->kind == PYXFER_HOST_MEMORY ? "host" : "cuda";
 }
 
 /* Writes the members of a peer's object, bar its routes and rails. */

@@ -160,8 +160,8 @@ pyxfer_status session_rail_up(struct session_rail *member, struct error *error)
     if (rail_come_up(rail, error))
         return error->status;
     enum thread_kind kind = rail->lane == SMALL_LANE ? SMALL_TRANSFER_THREAD : WORKER_THREAD;
-    task_place(&rail->task, rail_transport(rail) ? kind : CONTROL_THREAD, rail->pipe->numa_node,
-               siblings);
+    task_place(&rail->task, rail_transport(rail) ? kind : CONTROL_THREAD,
+               rail->connection->numa_node, siblings);
     member->silent_ticks = session->silent_ticks = 0;
     stall_note_rail_up(member);
     /* On the control connection they wait behind no data. The target follows the initiator. */
@@ -259,7 +259,7 @@ pyxfer_status session_receive_frame(struct session_rail *member, struct frame_he
 {
     struct session *session = member->session;
     struct channel *channel = &session->channel;
-    struct error *error = &member->rail->pipe->error;
+    struct error *error = &member->rail->connection->error;
     pyxfer_status status = PYXFER_OK;
     struct one_sided_bytes moved = {0};
     domain_lock(session->domain);

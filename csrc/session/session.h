@@ -20,7 +20,7 @@ struct rail_activity {
 
 /* stall.c */
 struct rail_stall {
-    struct pipe_sample last_sample;
+    struct connection_sample last_sample;
     bool has_answered, has_moved_data; /* in the last round */
     bool is_unsure;                    /* it has sent something that may be unacknowledged */
     int64_t since;                     /* when it was first seen waiting in vain, or 0 */
@@ -42,11 +42,11 @@ struct session_rail {
     struct session *session; /* NULL while an accepted rail is unauthenticated */
     uint64_t id;
 
-    /* For pipes that find each other through messages, as queue pairs do. */
+    /* For connections that find each other through messages, as queue pairs do. */
     struct writer peer_connect_info; /* until the owner takes it */
     bool has_sent_connect_info;      /* the owner's */
     int64_t set_up_by;               /* the owner's: a set-up that takes longer is stuck */
-    int64_t probe_from;              /* as its pipe's, but no later than that */
+    int64_t probe_from;              /* as its connection's, but no later than that */
 
     /* liveness.c */
     bool owes_heartbeat, wants_answer, is_pinged;

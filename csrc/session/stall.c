@@ -29,7 +29,7 @@ static bool share_path(const struct session_rail *a, const struct session_rail *
 static bool observe(struct session_rail *member)
 {
     struct rail_stall *stall = &member->stall;
-    const struct pipe_sample *sample = &member->rail->sample, *last = &stall->last_sample;
+    const struct connection_sample *sample = &member->rail->sample, *last = &stall->last_sample;
     struct rail_activity activity = liveness_take_activity(member);
     bool is_fresh = sample->time != last->time;
     bool has_moved = is_fresh && sample->acknowledgements != last->acknowledgements;

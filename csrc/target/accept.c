@@ -181,12 +181,12 @@ static pyxfer_status handshake(struct rail *rail, enum frame_type type, struct r
                               : welcome(incoming, false, error);
 }
 
-static pyxfer_status open_pipe(struct rail *rail, struct error *error)
+static pyxfer_status open_connection(struct rail *rail, struct error *error)
 {
     struct transport *transport = rail->context->transports[rail->transport];
     struct writer blob = connect_info_take(&incoming_rail_of(rail)->member);
     pyxfer_status status =
-        transport->ops->answer(transport, writer_bytes(&blob), &rail->pipe, error);
+        transport->ops->answer(transport, writer_bytes(&blob), &rail->connection, error);
     writer_free(&blob);
     return status;
 }
@@ -198,7 +198,7 @@ static int set_up(struct rail *rail)
     if (!incoming->owes_welcome)
         return connect_info_exchange(&incoming->member);
     domain_lock(rail->task.domain);
-    bool failed = !rail_has_failed(rail) && announce_or_welcome(incoming, &rail->pipe->error);
+    bool failed = !rail_has_failed(rail) && announce_or_welcome(incoming, &rail->connection->error);
     domain_unlock(rail->task.domain);
     return failed ? -1 : 1;
 }
@@ -226,10 +226,10 @@ static void closed(struct rail *rail)
 }
 
 struct incoming_rail *incoming_rail_start(struct target *target, unsigned transport,
-                                          struct pipe *pipe)
+                                          struct connection *connection)
 {
     static const struct rail_ops ops = {
-        .open = open_pipe,
+        .open = open_connection,
         .set_up = set_up,
         .handshake = handshake,
         .frame = serve_receive_frame,
@@ -243,7 +243,7 @@ struct incoming_rail *incoming_rail_start(struct target *target, unsigned transp
     if (!incoming)
         return NULL;
     incoming->rail.transport = transport;
-    incoming->rail.pipe = pipe;
+    incoming->rail.connection = connection;
     incoming->member.rail = &incoming->rail;
     incoming->target = target;
     incoming->accepted = clock_now();

@@ -3,7 +3,7 @@
 
 #include "target/incoming.h"
 
-/* NULL if there is no memory. Without a pipe, it makes one from the peer's connect info. The
+/* NULL if there is no memory. Without a connection, it makes one from the peer's connect info. The
  * caller puts it on a list. */
 struct incoming_rail *incoming_rail_start(struct target *target, unsigned transport,
-                                          struct pipe *pipe);
+                                          struct connection *connection);

@@ -73,11 +73,11 @@ static bool drop_slow(struct target *target)
     return any;
 }
 
-bool handshake_accept(struct target *target, unsigned transport, struct pipe *pipe)
+bool handshake_accept(struct target *target, unsigned transport, struct connection *connection)
 {
     struct incoming_rail *incoming = use_count_is_closed(&target->context->calls)
                                          ? NULL
-                                         : incoming_rail_start(target, transport, pipe);
+                                         : incoming_rail_start(target, transport, connection);
     if (!incoming)
         return false;
     list_append(&target->unauthenticated, &incoming->member.node);
@@ -99,13 +99,13 @@ static bool listener_step(struct task *task)
     struct listener *listener = CONTAINER_OF(task, struct listener, task);
     struct target *target = listener->target;
     task_clear(task, TASK_WOKEN | TASK_READABLE);
-    struct pipe *pipe = NULL;
+    struct connection *connection = NULL;
     struct error error;
     struct transport *transport = listener->transport == CONTROL_TRANSPORT
                                       ? NULL
                                       : target->context->transports[listener->transport];
-    if (transport ? transport->ops->attend(transport, listener->fd, &pipe, &error)
-                  : socket_accept(listener->fd, &pipe, &error)) {
+    if (transport ? transport->ops->accept(transport, listener->fd, &connection, &error)
+                  : socket_accept(listener->fd, &connection, &error)) {
         /* Out of descriptors, most likely: the caller stays queued, and we must not spin. */
         log_write(&target->context->log, listener->has_failed ? LOG_DEBUG : LOG_WARNING, "%s",
                   error.message);
@@ -113,15 +113,15 @@ static bool listener_step(struct task *task)
         task_poll_by(task, clock_now() + (drop_slow(target) ? SLOW_HELLO / 4 : LONGEST_TICK));
         return false;
     }
-    if (!pipe)
+    if (!connection)
         return false;
     listener->has_failed = false;
-    bool is_short = is_in_reserve(pipe->fd);
+    bool is_short = is_in_reserve(connection->fd);
     domain_lock(&target->domain);
-    bool is_accepted = handshake_accept(target, listener->transport, pipe);
+    bool is_accepted = handshake_accept(target, listener->transport, connection);
     domain_unlock(&target->domain);
     if (!is_accepted)
-        pipe->ops->close(pipe);
+        connection->ops->close(connection);
     if (is_short && drop_slow(target))
         task_poll_by(task, clock_now() + SLOW_HELLO / 4);
     return !is_short;

@@ -3,6 +3,7 @@
 
 #include "target/incoming.h"
 
-/* Starts the handshake on a pipe that was accepted. On false the pipe is still the caller's. */
-bool handshake_accept(struct target *target, unsigned transport, struct pipe *pipe);
+/* Starts the handshake on a connection that was accepted. On false the connection is still the
+ * caller's. */
+bool handshake_accept(struct target *target, unsigned transport, struct connection *connection);
 void handshakes_fail_all(struct target *target, const struct error *why);

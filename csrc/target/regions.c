@@ -11,13 +11,13 @@ static void announce(struct session *session, const struct region *region)
     put_u64(out, region->address);
     put_u64(out, region->length);
     put_u32(out, region->access);
-    put_raw(out, &region->local.place, sizeof region->local.place);
+    put_raw(out, &region->local.location, sizeof region->local.location);
     put_text(out, region->name);
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct transport *transport = session->context->transports[index];
         struct writer keys = {0};
-        if (transport && transport->ops->publish)
-            transport->ops->publish(transport, &region->local, &keys);
+        if (transport && transport->ops->pack_keys)
+            transport->ops->pack_keys(transport, &region->local, &keys);
         if (keys.length) {
             put_text(out, transport_name(index));
             put_bytes(out, writer_bytes(&keys));

@@ -46,12 +46,12 @@ static void release(struct served_slice *served)
 
 static pyxfer_status check_regions(uint32_t access, struct served_slice *served)
 {
-    const struct place *place = &served->regions[0]->local.place;
+    const struct location *location = &served->regions[0]->local.location;
     for (size_t i = 0; i < served->region_count; i++) {
         const struct region *region = served->regions[i];
         if (!(region->access & access))
             return error_set(&served->outcome, PYXFER_DENIED, "the peer's region forbids this");
-        if (memcmp(&region->local.place, place, sizeof *place) != 0)
+        if (memcmp(&region->local.location, location, sizeof *location) != 0)
             return error_set(&served->outcome, PYXFER_INVALID, "a slice mixes kinds of memory");
     }
     return PYXFER_OK;
@@ -149,8 +149,9 @@ static pyxfer_status refuse_buffered(struct incoming_rail *rail)
 {
     struct rail *base = &rail->rail;
     if (!rail->write.outcome.status)
-        return wire_violation(&base->pipe->error, "a GPU's buffer for host memory");
-    return buffered_accept(base, NULL) ? base->pipe->error.status : serve_payload_done(base, false);
+        return wire_violation(&base->connection->error, "a GPU's buffer for host memory");
+    return buffered_accept(base, NULL) ? base->connection->error.status
+                                       : serve_payload_done(base, false);
 }
 
 /* Fails only for a malformed slice. One that is refused has the reason as its outcome. Answers keep
@@ -164,16 +165,16 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
     struct served_slice *served = is_write ? &rail->write : &rail->read;
     struct payload *payload = is_write ? &base->in.payload : &base->out.payload;
     struct descriptors slice;
-    if (descriptors_read(body, &slice, &base->pipe->error))
-        return base->pipe->error.status;
+    if (descriptors_read(body, &slice, &base->connection->error))
+        return base->connection->error.status;
     served->outcome.status = PYXFER_OK;
     payload->use_count_count = 0;
     struct gpu_payload *on_gpu = NULL;
     if (!hold(rail->target, &slice, served, payload) &&
         !check_regions(is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ, served) &&
-        served->regions[0]->local.place.kind != PYXFER_HOST_MEMORY)
+        served->regions[0]->local.location.kind != PYXFER_HOST_MEMORY)
         on_gpu = move_to_gpu(base, &slice, body, served, payload);
-    bool is_buffered = header.flags & FRAME_BUFFERED && base->pipe->ops->find_buffers;
+    bool is_buffered = header.flags & FRAME_BUFFERED && base->connection->ops->find_buffers;
     if (on_gpu && is_write) {
         gpu_payload_receive(base, on_gpu);
         if (is_buffered)
@@ -194,12 +195,12 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
         payload->spans.streaming = header.flags & FRAME_STREAMING;
         payload->left = served->bytes = slice.bytes;
     }
-    return on_gpu && on_gpu->frame.failed ? error_no_memory(&base->pipe->error) : PYXFER_OK;
+    return on_gpu && on_gpu->frame.failed ? error_no_memory(&base->connection->error) : PYXFER_OK;
 }
 
 static pyxfer_status count_reply(struct incoming_rail *rail)
 {
-    struct error *error = &rail->rail.pipe->error;
+    struct error *error = &rail->rail.connection->error;
     rail->rail.out.has_more = true;
     if (++rail->reply_count > MAX_RAIL_SLICES ||
         rail->replies.length - rail->replies_done > MAX_QUEUED_REPLY_BYTES)
@@ -244,7 +245,7 @@ pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header,
     if (header.type == FRAME_MESSAGE && flush_if_asked(rail, body))
         return PYXFER_PENDING;
     if (header.type != FRAME_MESSAGE && header.type != FRAME_HEARTBEAT)
-        return wire_violation(&base->pipe->error, "a frame that has no place here");
+        return wire_violation(&base->connection->error, "a frame that has no place here");
     return session_receive_frame(&rail->member, header, body, &rail->traffic);
 }
 

@@ -38,8 +38,8 @@ void topology_compare_rates(struct topology *topology)
 }
 
 /* A slow NIC is never nearer than a faster one. */
-static enum distance distance_by_rate(const struct topology *topology,
-                                      const struct location *location, const struct nic *nic)
+static enum distance distance_by_rate(const struct topology *topology, const struct site *location,
+                                      const struct nic *nic)
 {
     enum distance own = position_distance(&location->position, &nic->position);
     if (!nic->is_slow)
@@ -55,7 +55,7 @@ static enum distance distance_by_rate(const struct topology *topology,
     return MAX(own, nearest);
 }
 
-enum distance topology_distance(const struct topology *topology, const struct location *location,
+enum distance topology_distance(const struct topology *topology, const struct site *location,
                                 size_t nic)
 {
     /* Host memory on no known node takes any node's row. */

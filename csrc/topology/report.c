@@ -70,7 +70,7 @@ static void report_nic(const struct topology *topology, const struct nic *nic, s
     json_end_object(json);
 }
 
-static void report_location(const struct topology *topology, const struct location *location,
+static void report_location(const struct topology *topology, const struct site *location,
                             struct json *json)
 {
     char name[32];

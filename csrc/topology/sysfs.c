@@ -86,9 +86,9 @@ static bool add_device(struct topology *topology, const struct entry *device)
     return visit_each(topology, device->path, "ports", versionsort, add_port);
 }
 
-static bool add_location(struct topology *topology, struct location location)
+static bool add_location(struct topology *topology, struct site location)
 {
-    struct location *locations =
+    struct site *locations =
         reallocarray(topology->locations, topology->location_count + 1, sizeof *locations);
     if (!locations)
         return false;
@@ -102,7 +102,7 @@ static bool add_node(struct topology *topology, const struct entry *entry)
     if (strncmp(entry->name, "node", 4) != 0)
         return true;
     int node = (int)strtol(entry->name + 4, NULL, 10);
-    return add_location(topology, (struct location){.number = node, .position.numa_node = node});
+    return add_location(topology, (struct site){.number = node, .position.numa_node = node});
 }
 
 static bool add_gpu(struct topology *topology, const struct entry *entry)
@@ -111,8 +111,8 @@ static bool add_gpu(struct topology *topology, const struct entry *entry)
     if (strcmp(read_text(text, entry->path, "vendor"), "0x10de") != 0 || /* NVIDIA's */
         strncmp(read_text(text, entry->path, "class"), "0x03", 4) != 0)  /* display controllers */
         return true;
-    const struct location *previous = &topology->locations[topology->location_count - 1];
-    struct location gpu = {.is_gpu = true, .number = previous->is_gpu ? previous->number + 1 : 0};
+    const struct site *previous = &topology->locations[topology->location_count - 1];
+    struct site gpu = {.is_gpu = true, .number = previous->is_gpu ? previous->number + 1 : 0};
     position_read(entry->path, &gpu.position);
     return add_location(topology, gpu);
 }
@@ -125,7 +125,7 @@ pyxfer_status topology_read(struct topology *topology, const struct settings *se
     if (!visit_each(topology, root, "class/infiniband", versionsort, add_device) ||
         !visit_each(topology, root, "devices/system/node", versionsort, add_node) ||
         (!topology->location_count &&
-         !add_location(topology, (struct location){.position.numa_node = -1})) ||
+         !add_location(topology, (struct site){.position.numa_node = -1})) ||
         !visit_each(topology, root, "bus/pci/devices", alphasort, add_gpu))
         return error_no_memory(error);
     topology_rank_gids(topology);

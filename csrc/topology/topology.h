@@ -63,7 +63,7 @@ struct nic {
 };
 
 /* Where memory can be: a NUMA node or a GPU. */
-struct location {
+struct site {
     bool is_gpu;
     int number; /* of the node, or of the GPU in PCI order; -1 if unknown */
     struct position position;
@@ -80,7 +80,7 @@ struct preference {
 struct topology {
     const struct settings *settings;
     struct nic *nics;
-    struct location *locations;
+    struct site *locations;
     struct preference *preferences;
     size_t nic_count, location_count, preference_count;
     const char *peer_memory; /* the loaded module that lets NICs pin GPU memory, or NULL */
@@ -123,7 +123,7 @@ size_t nic_pkeys(const struct topology *topology, const struct nic *nic,
                  struct pkey pkeys[MAX_PKEYS]);
 
 /* The PCIe distance, unless the matrix names the location or the NIC is slow. */
-enum distance topology_distance(const struct topology *topology, const struct location *location,
+enum distance topology_distance(const struct topology *topology, const struct site *location,
                                 size_t nic);
 
 /* Writes the members "peer_memory", "nics" and "locations". */

@@ -6,7 +6,7 @@ bool gpu_intake_take_copy(struct gpu_intake *intake)
 {
     if (!intake->copy) {
         struct error error;
-        pyxfer_status status = copy_take(intake->devices, &intake->pieces.run->memory->place,
+        pyxfer_status status = copy_take(intake->devices, &intake->pieces.run->memory->location,
                                          &intake->user, &intake->copy, &error);
         intake->awaits_gpu = status == PYXFER_PENDING;
         if (status && !intake->awaits_gpu)
@@ -63,7 +63,7 @@ void staging_unpack(struct gpu_intake *intake)
     staging_list(intake->copy, &intake->pieces, intake->staged, false);
 }
 
-ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake)
+ssize_t staging_receive(struct connection *connection, struct gpu_intake *intake)
 {
     if (!gpu_intake_take_copy(intake))
         return 0;
@@ -76,7 +76,7 @@ ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake)
     struct iovec rest = {(char *)staged->iov_base + staged->iov_len,
                          intake->room - staged->iov_len};
     struct spans spans = spans_of(&rest);
-    ssize_t received = pipe->ops->receive(pipe, &spans);
+    ssize_t received = connection->ops->receive(connection, &spans);
     staged->iov_len += (size_t)MAX(received, 0);
     return received;
 }

@@ -1,5 +1,5 @@
-/* GPU memory on its way through a pipe. One that takes only host memory is staged: a kernel packs
- * the pieces into a pinned buffer, or unpacks them from one. */
+/* GPU memory on its way through a connection. One that takes only host memory is staged: a kernel
+ * packs the pieces into a pinned buffer, or unpacks them from one. */
 #pragma once
 
 #include "memory/cuda/copy.h"
@@ -7,7 +7,7 @@
 /* The most in a slice of GPU memory: more than for host memory, as each launch may have to wait. */
 #define STAGED_SLICE_BYTES COPY_BUFFER_BYTES
 
-struct pipe;
+struct connection;
 
 /* The copy that a payload is being received into. Its owner starts it. */
 struct gpu_intake {
@@ -17,7 +17,7 @@ struct gpu_intake {
     struct copy *copy;          /* NULL until one is needed */
     struct iovec staged;        /* what has come into its buffer */
     size_t room;                /* for that */
-    bool awaits_gpu;            /* rather than the pipe */
+    bool awaits_gpu;            /* rather than the connection */
     struct error failure;       /* of this payload alone */
 };
 
@@ -31,7 +31,7 @@ uint8_t staging_skew(const struct piece_cursor *pieces);
 void staging_list(struct copy *copy, struct piece_cursor *pieces, struct iovec packed, bool packs);
 
 /* Receives into the copy's buffer, and returns the bytes or -1. */
-ssize_t staging_receive(struct pipe *pipe, struct gpu_intake *intake);
+ssize_t staging_receive(struct connection *connection, struct gpu_intake *intake);
 /* Lists the copies of what staging_receive() has brought, if anything. */
 void staging_unpack(struct gpu_intake *intake);
 /* Lists the copies of as many pieces as fit the buffer, and returns where they will lie. */

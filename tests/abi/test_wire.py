@@ -17,7 +17,7 @@ SEALED, HANDSHAKE, HEARTBEAT, MESSAGE = {3, 4, 5}, range(1, 6), 7, 8
 SETTINGS = {"secret": SECRET, "transports": "tcp", "workers": 1, "peer_timeout": PATIENCE}
 
 
-class Pipe:
+class Connection:
     def __init__(self, connection):
         connection.settimeout(PATIENCE)
         connection.sendall(PREAMBLE)
@@ -133,7 +133,7 @@ class Listener:
     "recording", sorted(Path(__file__).parent.glob("wire-*.txt")), ids=lambda p: p.stem
 )
 def test_the_engine_plays_its_part(recording, part, make_engine, stack):
-    live, name, pipes, values = part(make_engine, stack), part.__name__.lower(), {}, {}
+    live, name, connections, values = part(make_engine, stack), part.__name__.lower(), {}, {}
     for line in re.findall(r"^\w.*", recording.read_text(), re.MULTILINE):
         where, who, what, *words = re.findall(r"'[^']*'|\S+", line.partition("+")[0])
         payload = spell(line.partition("+")[2].split(), values)
@@ -141,13 +141,13 @@ def test_the_engine_plays_its_part(recording, part, make_engine, stack):
             if who == name:
                 getattr(live, what)()
             continue
-        if where not in pipes:
-            pipes[where] = Pipe(stack.enter_context(live.connection()))
+        if where not in connections:
+            connections[where] = Connection(stack.enter_context(live.connection()))
         if who != name:
-            pipes[where].send(int(what), spell(words, values), payload)
+            connections[where].send(int(what), spell(words, values), payload)
             continue
-        kind, body = pipes[where].receive()
+        kind, body = connections[where].receive()
         wanted = spell(words, values, body)
         # A later release may add members at the end.
         assert (kind, body[: len(wanted)].hex()) == (int(what), wanted.hex()), line
-        assert pipes[where].read(len(payload)) == payload
+        assert connections[where].read(len(payload)) == payload

@@ -16,8 +16,14 @@ def program(tmp_path_factory):
     folders = "base", "memory", "transport/stream", "transport/cuda_ipc"
     sources = [path for folder in folders for path in (ROOT / "csrc" / folder).rglob("*.c")]
     sources.append(ROOT / "csrc/transport/staging.c")
-    built = tmp_path_factory.mktemp("pipes") / "pipes"
-    command = ["cc", "-D_GNU_SOURCE", "-Icsrc", "-Iinclude", Path(__file__).with_name("pipes.c")]
+    built = tmp_path_factory.mktemp("connections") / "connections"
+    command = [
+        "cc",
+        "-D_GNU_SOURCE",
+        "-Icsrc",
+        "-Iinclude",
+        Path(__file__).with_name("connections.c"),
+    ]
     command += [*sources, "-pthread", "-ldl", "-o", built]
     subprocess.run(command, cwd=ROOT, check=True)
     return built

@@ -1,4 +1,4 @@
-/* The records and notes of a CUDA IPC pipe, from a peer that may say anything.
+/* The records and notes of a CUDA IPC connection, from a peer that may say anything.
  *
  * The input is a script of honest sends, forgeries and receives. The driver double aborts if a copy
  * touches an address that is not mapped, and closing must leave nothing mapped.
@@ -6,7 +6,7 @@
 #include "check.h"
 #include "input.h"
 
-#include "../gpu/pipe_pair.h"
+#include "../gpu/connection_pair.h"
 
 static struct memory sources[2], target;
 static struct share shares[2];
@@ -59,7 +59,7 @@ static bool act(struct reader *in)
         return receiver->ops->sleep(receiver, false) >= 0 &&
                receiver->ops->wake(receiver, true) >= 0 && sender->ops->wake(sender, true) >= 0;
     case 5:
-        exports_remove_region(home, source->attachments[0], 0, &failure);
+        exports_remove_region(home, source->registrations[0], 0, &failure);
         return true;
     case 6:
         forge(&(struct record){length % 7, choose_number(in), first_id + choose(in, 4)},
@@ -87,12 +87,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                 &failure));
     }
     first_id = home->last_id + 1;
-    open_pipes(size % 2, 0);
+    open_connections(size % 2, 0);
     CHECK(!ipc_admit(sender));
     struct reader in = reader_of((struct bytes){data, MIN(size, 256)});
     while (in.rest.length && act(&in)) {
     }
-    close_pipes();
+    close_connections();
     CHECK(!DRIVER_CALL(double_count)("mappings") && !DRIVER_CALL(double_count)("handles"));
     CHECK(!DRIVER_CALL(double_count)("reservations") && list_empty(&home->peers));
     return 0;

@@ -1,9 +1,9 @@
 /* What people type (settings, addresses, device lists, GIDs, the priority matrix), and what a
- * peer's transports say (offers, a region's keys, introductions). The first byte chooses the
+ * peer's transports say (offers, a region's keys, connection info). The first byte chooses the
  * parser.
  *
  * run.py gives it the stand-ins for libibverbs and the CUDA driver, so that every transport opens.
- * Nothing here dials, resolves a name or opens a path from the input.
+ * Nothing here connects, resolves a name or opens a path from the input.
  */
 #include "check.h"
 #include "input.h"
@@ -30,12 +30,13 @@ int LLVMFuzzerInitialize(void)
     CHECK(!settings_load(&settings, (const char *[]){"interfaces", "lo", NULL}, &error));
     CHECK(!topology_read(&host, &settings, &error));
     log_init(&log, LOG_ERROR, true);
-    memory = (struct memory){bytes, sizeof bytes, READ_WRITE, HOST_PLACE, {0}};
+    memory = (struct memory){bytes, sizeof bytes, READ_WRITE, HOST_LOCATION, {0}};
     struct transport_context context = {&settings, &log, devices_open(&settings, &log), 0, 4};
     for (; context.slot < MAX_TRANSPORTS; context.slot++) {
         const struct transport_ops *ops = transport_table[context.slot];
         CHECK(!ops->open(&context, &transports[context.slot], &error));
-        CHECK(!ops->attach || !ops->attach(transports[context.slot], &memory, &error));
+        CHECK(!ops->register_memory ||
+              !ops->register_memory(transports[context.slot], &memory, &error));
     }
     return 0;
 }
@@ -108,41 +109,41 @@ static struct bytes distort(struct writer *blob, struct reader *in)
 static void weigh_paths(struct transport *transport, const struct plan *plan, struct reader *in)
 {
     struct writer keys = {0};
-    if (transport->ops->publish)
-        transport->ops->publish(transport, &memory, &keys);
-    struct remote_memory remote = {.length = memory.length, .place = HOST_PLACE};
+    if (transport->ops->pack_keys)
+        transport->ops->pack_keys(transport, &memory, &keys);
+    struct remote_memory remote = {.length = memory.length, .location = HOST_LOCATION};
     if (choose(in, 2)) {
         remote.length = get_u64(in) | 1;
-        get_raw(in, &remote.place, offsetof(struct place, pci));
+        get_raw(in, &remote.location, offsetof(struct location, pci));
     }
     remote.keys[transport->context.slot] = distort(&keys, in);
     CHECK(plan->count <= MAX_PATHS);
     for (size_t i = 0; i < plan->count; i++) {
         const struct path *path = &plan->paths[i];
-        CHECK(path->local_end < MAX_ENDS && path->remote_end < MAX_ENDS && path->variants);
+        CHECK(path->local_end < MAX_ENDS && path->remote_end < MAX_ENDS && path->choices);
         CHECK(transport->ops->cost(transport, plan, i, &memory, &remote) <= COST_IMPOSSIBLE);
     }
     writer_free(&keys);
 }
 
-static void introduce(struct transport *transport, const struct plan *plan, struct reader *in)
+static void write_info(struct transport *transport, const struct plan *plan, struct reader *in)
 {
-    struct pipe *dialled = NULL, *answered = NULL;
+    struct connection *reached = NULL, *answered = NULL;
     struct writer blob = {0};
     struct error error;
-    if (transport->ops->dial(transport, plan, 0, choose(in, 8), &dialled, &error))
+    if (transport->ops->connect(transport, plan, 0, choose(in, 8), &reached, &error))
         return;
-    int progress = INTRODUCING;
-    while ((progress = dialled->ops->introduce(dialled, &blob)) == INTRODUCING)
+    int progress = INFO_PENDING;
+    while ((progress = reached->ops->write_info(reached, &blob)) == INFO_PENDING)
         sched_yield();
-    if (progress == INTRODUCED) {
+    if (progress == INFO_WRITTEN) {
         struct bytes bytes = distort(&blob, in);
         if (choose(in, 2))
-            dialled->ops->meet(dialled, bytes);
+            reached->ops->read_info(reached, bytes);
         else if (!transport->ops->answer(transport, bytes, &answered, &error))
             answered->ops->close(answered);
     }
-    dialled->ops->close(dialled);
+    reached->ops->close(reached);
     writer_free(&blob);
 }
 
@@ -150,15 +151,15 @@ static void parse_offer(struct transport *transport, struct reader *in)
 {
     struct writer offer = {0};
     transport->ops->offer(transport, &offer);
-    struct sockaddr_storage dialled = {.ss_family = AF_INET};
+    struct sockaddr_storage reached = {.ss_family = AF_INET};
     struct plan *plan = NULL;
-    if (!transport->ops->plan(transport, distort(&offer, in), &dialled, &plan,
+    if (!transport->ops->plan(transport, distort(&offer, in), &reached, &plan,
                               &(struct error){0})) {
         plan->peer_features = choose(in, 2) ? ALL_FEATURES : 0;
         weigh_paths(transport, plan, in);
-        /* Only the stand-in's NICs answer introductions, and they reach no network. */
+        /* Only the stand-in's NICs answer connection info, and they reach no network. */
         if (transport->ops->answer && choose(in, 8) == 1)
-            introduce(transport, plan, in);
+            write_info(transport, plan, in);
         transport->ops->forget(plan);
     }
     writer_free(&offer);

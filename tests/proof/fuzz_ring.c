@@ -1,7 +1,7 @@
 /* The counters in a shared ring, which the peer can set to anything at any time.
  *
- * The input is a script for the two ends of a real ring pipe. Until it scribbles, the stream must
- * be whole. Afterwards an end may fail, but must stay inside the rings and the caller's spans.
+ * The input is a script for the two ends of a real ring connection. Until it scribbles, the stream
+ * must be whole. Afterwards an end may fail, but must stay inside the rings and the caller's spans.
  */
 #include "check.h"
 #include "input.h"
@@ -10,7 +10,7 @@
 #include "transport/stream/ring.c"
 
 struct end {
-    struct ring_pipe ring;
+    struct ring_connection ring;
     size_t sent, received;
     bool has_failed;
 };
@@ -29,9 +29,9 @@ static void move(struct end *end, bool sending, bool is_honest, struct reader *i
     struct iovec parts[] = {{bytes, first}, {bytes + first, length - first}};
     struct spans spans = {
         .next = parts, .count = 1 + (first < length), .bytes = length, .streaming = choose(in, 2)};
-    ssize_t moved = (sending ? ring_send : ring_receive)(&end->ring.pipe, &spans);
+    ssize_t moved = (sending ? ring_send : ring_receive)(&end->ring.connection, &spans);
     end->has_failed = moved < 0;
-    CHECK(moved < 0 ? !is_honest && end->ring.pipe.error.status
+    CHECK(moved < 0 ? !is_honest && end->ring.connection.error.status
                     : (size_t)moved == length - spans.bytes);
     if (moved > 0 && is_honest)
         CHECK(!memcmp(bytes, stream, (size_t)moved));
@@ -54,12 +54,13 @@ static void scribble(struct side *side, struct reader *in)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static struct shared shared;
-    struct side *sides[] = {&shared.dialler, &shared.acceptor};
+    struct side *sides[] = {&shared.connector, &shared.acceptor};
     struct end ends[2];
     for (int i = 0; i < 2; i++) {
         memset(sides[i], 0, offsetof(struct side, ring));
         ends[i] = (struct end){
-            .ring = {.pipe.fd = -1, .shared = &shared, .ours = sides[i], .theirs = sides[!i]}};
+            .ring = {
+                .connection.fd = -1, .shared = &shared, .ours = sides[i], .theirs = sides[!i]}};
     }
     struct reader in = reader_of((struct bytes){data, MIN(size, 256)});
     for (bool is_honest = true; in.rest.length && !in.failed;) {
@@ -70,13 +71,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         if (action < 2) {
             move(end, action, is_honest, &in);
         } else if (action == 2) {
-            ring_flush(&end->ring.pipe);
+            ring_flush(&end->ring.connection);
         } else if (action == 3) {
             /* To sleep on bytes that have been flushed would be a lost wake-up. */
-            bool sleeps = ring_sleep(&end->ring.pipe, choose(&in, 2));
+            bool sleeps = ring_sleep(&end->ring.connection, choose(&in, 2));
             CHECK(!sleeps || !is_honest || other->ring.shown_sent == end->received);
         } else if (action == 4) {
-            ring_wake(&end->ring.pipe, false);
+            ring_wake(&end->ring.connection, false);
         } else {
             scribble(end->ring.ours, &in);
             is_honest = false;

@@ -10,60 +10,60 @@
 
 struct simulation simulation;
 
-static struct plug *plug_of(struct pipe *pipe)
+static struct plug *plug_of(struct connection *connection)
 {
-    return CONTAINER_OF(pipe, struct plug, pipe);
+    return CONTAINER_OF(connection, struct plug, connection);
 }
 
-static ssize_t hang_up(struct pipe *pipe)
+static ssize_t hang_up(struct connection *connection)
 {
-    error_set(&pipe->error, PYXFER_PEER_LOST, "the other end is closed");
+    error_set(&connection->error, PYXFER_PEER_LOST, "the other end is closed");
     return -1;
 }
 
-static ssize_t plug_send(struct pipe *pipe, struct spans *spans)
+static ssize_t plug_send(struct connection *connection, struct spans *spans)
 {
-    struct plug *other = plug_of(pipe)->other;
+    struct plug *other = plug_of(connection)->other;
     if (other->is_closed)
-        return hang_up(pipe);
+        return hang_up(connection);
     size_t held = MIN(other->unread.length, simulation.capacity);
     size_t bytes = MIN(spans->bytes, simulation.capacity - held);
     host_gather(spans, writer_extend(&other->unread, bytes), bytes);
     return (ssize_t)bytes;
 }
 
-static ssize_t plug_receive(struct pipe *pipe, struct spans *spans)
+static ssize_t plug_receive(struct connection *connection, struct spans *spans)
 {
-    struct plug *plug = plug_of(pipe);
+    struct plug *plug = plug_of(connection);
     struct writer *unread = &plug->unread;
     if (plug->is_stuck)
         return 0;
     if (!unread->length)
-        return plug->is_closed || plug->other->is_closed ? hang_up(pipe) : 0;
+        return plug->is_closed || plug->other->is_closed ? hang_up(connection) : 0;
     size_t bytes = MIN(spans->bytes, unread->length);
     host_scatter(spans, unread->data, bytes);
     memmove(unread->data, unread->data + bytes, unread->length -= bytes);
     return (ssize_t)bytes;
 }
 
-static int plug_flush(struct pipe *pipe)
+static int plug_flush(struct connection *connection)
 {
-    return pipe != NULL;
+    return connection != NULL;
 }
 
-static void plug_close(struct pipe *pipe)
+static void plug_close(struct connection *connection)
 {
-    plug_of(pipe)->is_closed = true;
-    plug_of(pipe)->session = NULL;
+    plug_of(connection)->is_closed = true;
+    plug_of(connection)->session = NULL;
 }
 
 /* No rail is ever parked, so none sleeps. */
-static const struct pipe_ops plug_ops = {
+static const struct connection_ops plug_ops = {
     .send = plug_send, .receive = plug_receive, .flush = plug_flush, .close = plug_close};
 
 /* Whatever address the input has made up, it leads to the second engine. */
-pyxfer_status __wrap_socket_dial(const void *to, const void *from, struct pipe **pipe,
-                                 struct error *error)
+pyxfer_status __wrap_socket_connect(const void *to, const void *from,
+                                    struct connection **connection, struct error *error)
 {
     (void)to, (void)from;
     pyxfer_engine *target = simulation.engines[1];
@@ -73,11 +73,11 @@ pyxfer_status __wrap_socket_dial(const void *to, const void *from, struct pipe *
     struct plug *ends = &simulation.plugs[simulation.plug_count];
     simulation.plug_count += 2;
     for (int i = 0; i < 2; i++)
-        ends[i] = (struct plug){.pipe = {.ops = &plug_ops, .fd = -1}, .other = &ends[!i]};
+        ends[i] = (struct plug){.connection = {.ops = &plug_ops, .fd = -1}, .other = &ends[!i]};
     domain_lock(&target->target->domain);
-    CHECK(handshake_accept(target->target, CONTROL_TRANSPORT, &ends[1].pipe));
+    CHECK(handshake_accept(target->target, CONTROL_TRANSPORT, &ends[1].connection));
     domain_unlock(&target->target->domain);
-    *pipe = &ends[0].pipe;
+    *connection = &ends[0].connection;
     return PYXFER_OK;
 }
 
@@ -135,9 +135,10 @@ static bool step(struct task *task)
 {
     struct rail *rail = CONTAINER_OF(task, struct rail, task);
     bool progress = task->ops->step(task);
-    if (rail->pipe)
-        plug_of(rail->pipe)->session = rail->is_initiator ? outgoing_rail_of(rail)->member.session
-                                                          : incoming_rail_of(rail)->member.session;
+    if (rail->connection)
+        plug_of(rail->connection)->session = rail->is_initiator
+                                                 ? outgoing_rail_of(rail)->member.session
+                                                 : incoming_rail_of(rail)->member.session;
     if (!task_is(task, TASK_CLOSING))
         return progress;
     list_remove(&task->node);

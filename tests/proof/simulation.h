@@ -8,7 +8,7 @@
 #define MOST_CABLES 32
 
 struct plug {
-    struct pipe pipe;
+    struct connection connection;
     struct plug *other;
     struct writer unread;    /* what has been sent to this end */
     struct session *session; /* of its rail, while that is open and has one */

@@ -7,7 +7,7 @@
 
 static void fill_pool(struct buffer_pool *pool, struct memory memory, struct gpu_buffer *buffers)
 {
-    *pool = (struct buffer_pool){memory, PTHREAD_MUTEX_INITIALIZER};
+    *pool = (struct buffer_pool){.memory = memory, .lock = PTHREAD_MUTEX_INITIALIZER};
     list_init(&pool->idle);
     list_init(&pool->line);
     for (; pool->idle_count < memory.length / GPU_BUFFER_STRIDE; pool->idle_count++) {
@@ -18,7 +18,8 @@ static void fill_pool(struct buffer_pool *pool, struct memory memory, struct gpu
     }
 }
 
-struct gpu_buffers *gpu_buffers_open(const struct place *place, size_t count, struct error *error)
+struct gpu_buffers *gpu_buffers_open(const struct location *location, size_t count,
+                                     struct error *error)
 {
     struct gpu_buffers *buffers = calloc(1, sizeof *buffers + 2 * count * sizeof *buffers->buffers);
     if (!buffers) {
@@ -28,7 +29,7 @@ struct gpu_buffers *gpu_buffers_open(const struct place *place, size_t count, st
     CUstreamCaptureMode mode;
     CUdeviceptr address = 0;
     size_t half = count * GPU_BUFFER_STRIDE;
-    pyxfer_status status = gpu_enter(gpu_in(place), &mode, error);
+    pyxfer_status status = gpu_enter(gpu_in(location), &mode, error);
     if (!status) {
         status = cuda_check(cuda.cuMemAlloc_v2(&address, 2 * half + 1),
                             "allocate the buffers that `rdma_gpu_buffers` asks for", error);
@@ -39,17 +40,22 @@ struct gpu_buffers *gpu_buffers_open(const struct place *place, size_t count, st
         return NULL;
     }
     char *start = (char *)(uintptr_t)address;
-    fill_pool(&buffers->outgoing, (struct memory){start, half, 0, *place}, buffers->buffers);
-    fill_pool(&buffers->incoming, (struct memory){start + half, half, PYXFER_REMOTE_WRITE, *place},
-              buffers->buffers + count);
-    buffers->readable = (struct memory){start + 2 * half, 1, PYXFER_REMOTE_READ, *place};
+    struct memory memory = {.address = start, .length = half, .location = *location};
+    fill_pool(&buffers->outgoing, memory, buffers->buffers);
+    memory.address += half;
+    memory.access = PYXFER_REMOTE_WRITE;
+    fill_pool(&buffers->incoming, memory, buffers->buffers + count);
+    memory.address += half;
+    memory.length = 1;
+    memory.access = PYXFER_REMOTE_READ;
+    buffers->readable = memory;
     return buffers;
 }
 
 void gpu_buffers_close(struct gpu_buffers *buffers)
 {
     CUstreamCaptureMode mode;
-    if (!gpu_enter(gpu_in(&buffers->readable.place), &mode, &(struct error){0})) {
+    if (!gpu_enter(gpu_in(&buffers->readable.location), &mode, &(struct error){0})) {
         cuda.cuMemFree_v2((uintptr_t)buffers->outgoing.memory.address);
         gpu_leave(mode);
     }

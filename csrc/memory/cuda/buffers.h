@@ -38,7 +38,8 @@ struct gpu_buffers {
 };
 
 /* Both may wait for the GPU. `count` is for each direction. NULL on failure. */
-struct gpu_buffers *gpu_buffers_open(const struct place *place, size_t count, struct error *error);
+struct gpu_buffers *gpu_buffers_open(const struct location *location, size_t count,
+                                     struct error *error);
 void gpu_buffers_close(struct gpu_buffers *buffers);
 
 /* Gives PENDING while none is free. Users that hold none are served in turn, so one that stops

@@ -97,7 +97,7 @@ static void announce(struct copier *copier, const struct error *outcome)
 }
 
 /* Returns when the copy next needs a look. */
-static int64_t attend(struct copy *copy)
+static int64_t accept(struct copy *copy)
 {
     bool is_busy = false;
     if (copy->state == COPY_QUEUED) {
@@ -144,7 +144,7 @@ static void serve(struct copier *copier)
         for (struct copy *copy = copier->copies; copy < copier->copies + copier->count; copy++) {
             if (copy->state == COPY_QUEUED)
                 awake_until = clock_now() + 2 * copier->settings->spin;
-            int64_t next = attend(copy);
+            int64_t next = accept(copy);
             due = MIN(due, next);
         }
         if (due == NEVER && is_closing)

@@ -91,7 +91,7 @@ void copier_wake(struct copier *copier);
 void copier_report(const struct copier *copier, struct json *json);
 
 /* In device.c. Opens one on first need. */
-struct copier *device_copier(struct devices *devices, const struct place *place,
+struct copier *device_copier(struct devices *devices, const struct location *location,
                              struct error *error);
 
 /* In copy.c, for the thread. copy_finish() hands a copy back to its user. */

@@ -43,10 +43,10 @@ static bool may_take(const struct copier *copier, const struct copy_user *user)
     return copier->idle_count > ahead;
 }
 
-pyxfer_status copy_take(struct devices *devices, const struct place *place, struct copy_user *user,
-                        struct copy **copy, struct error *error)
+pyxfer_status copy_take(struct devices *devices, const struct location *location,
+                        struct copy_user *user, struct copy **copy, struct error *error)
 {
-    struct copier *copier = device_copier(devices, place, error);
+    struct copier *copier = device_copier(devices, location, error);
     if (!copier)
         return error->status;
     if (user->awaited != copier)

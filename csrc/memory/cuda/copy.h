@@ -27,8 +27,8 @@ struct copy_user {
 
 /* Gives PENDING while none is free, or while the GPU is being prepared. Users that hold none are
  * served in turn, so one that stops asking calls copy_leave_line(). Errors: DEVICE, NO_MEMORY. */
-pyxfer_status copy_take(struct devices *devices, const struct place *place, struct copy_user *user,
-                        struct copy **copy, struct error *error);
+pyxfer_status copy_take(struct devices *devices, const struct location *location,
+                        struct copy_user *user, struct copy **copy, struct error *error);
 void copy_leave_line(struct copy_user *user);
 
 /* A copy that was started may go on, so see copy_poll() or copy_cancel() first. Accepts NULL. */

@@ -55,7 +55,7 @@ static bool is_foreign(const struct gpu *gpu, CUdeviceptr address)
            !pointer_attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
 }
 
-pyxfer_status device_locate(const void *address, uint64_t length, struct place *place,
+pyxfer_status device_locate(const void *address, uint64_t length, struct location *location,
                             struct error *error)
 {
     CUdeviceptr start = (uintptr_t)address, at = start;
@@ -84,20 +84,20 @@ pyxfer_status device_locate(const void *address, uint64_t length, struct place *
         return error_set(error, PYXFER_INVALID,
                          "only %llu of the %" PRIu64 " bytes at %p are allocated on GPU %u",
                          at - start, length, address, gpu->ordinal);
-    *place = gpu->place;
+    *location = gpu->location;
     return PYXFER_OK;
 }
 
-int device_ordinal(const struct place *place)
+int device_ordinal(const struct location *location)
 {
-    const struct gpu *gpu = gpu_in(place);
+    const struct gpu *gpu = gpu_in(location);
     return gpu ? (int)gpu->ordinal : -1;
 }
 
-struct copier *device_copier(struct devices *devices, const struct place *place,
+struct copier *device_copier(struct devices *devices, const struct location *location,
                              struct error *error)
 {
-    struct gpu *gpu = gpu_in(place);
+    struct gpu *gpu = gpu_in(location);
     if (!gpu) {
         error_set(error, PYXFER_DEVICE_ERROR, "the CUDA driver has shut down in this process");
         return NULL;
@@ -132,20 +132,20 @@ void devices_report(const struct devices *devices, struct json *json)
     json_end_array(json);
 }
 
-pyxfer_status device_after(struct devices *devices, const struct place *place, bool is_event,
+pyxfer_status device_after(struct devices *devices, const struct location *location, bool is_event,
                            uint64_t handle, void (*ready)(void *, const struct error *),
                            void *argument, struct error *error)
 {
     const char *absence = cuda_absence();
     if (absence)
         return error_set(error, PYXFER_INVALID, "cannot wait for a stream or event: %s", absence);
-    return watcher_add(&devices->watcher, place ? gpu_in(place) : NULL, is_event,
+    return watcher_add(&devices->watcher, location ? gpu_in(location) : NULL, is_event,
                        (void *)(uintptr_t)handle, ready, argument, error);
 }
 
-pyxfer_status device_attach(struct devices *devices, struct memory *memory, struct error *error)
+pyxfer_status device_register(struct devices *devices, struct memory *memory, struct error *error)
 {
-    struct copier *copier = device_copier(devices, &memory->place, error);
+    struct copier *copier = device_copier(devices, &memory->location, error);
     CUstreamCaptureMode mode;
     if (!copier || copier_wait_ready(copier, error) || gpu_enter(copier->gpu, &mode, error))
         return error->status;
@@ -158,7 +158,7 @@ pyxfer_status device_attach(struct devices *devices, struct memory *memory, stru
     return memory->pages ? PYXFER_OK : error->status;
 }
 
-void device_detach(struct memory *memory)
+void device_deregister(struct memory *memory)
 {
     pages_release(memory->pages);
     memory->pages = NULL;
@@ -169,10 +169,10 @@ bool device_is_remappable(const struct memory *memory)
     return memory->pages && memory->pages->is_remappable;
 }
 
-pyxfer_status device_export_dmabuf(const struct place *place, const void *address, uint64_t length,
-                                   int *fd, struct error *error)
+pyxfer_status device_export_dmabuf(const struct location *location, const void *address,
+                                   uint64_t length, int *fd, struct error *error)
 {
-    struct gpu *gpu = gpu_in(place);
+    struct gpu *gpu = gpu_in(location);
     if (gpu && !gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
         return error_set(error, PYXFER_DEVICE_ERROR,
                          "the GPU's driver has no dma-buf, which needs NVIDIA's open kernel "
@@ -212,9 +212,9 @@ const char *device_allocator_remedy(const void *address)
     return remedy;
 }
 
-bool device_needs_flush(const struct place *place)
+bool device_needs_flush(const struct location *location)
 {
-    const struct gpu *gpu = gpu_in(place);
+    const struct gpu *gpu = gpu_in(location);
     return gpu && gpu->needs_flush;
 }
 
@@ -227,15 +227,15 @@ static void survey_gpu(const struct gpu *gpu, struct json *json)
 {
     char name[256] = "", uuid[48] = "GPU", *end = uuid + 3;
     cuda.cuDeviceGetName(name, sizeof name - 1, gpu->device);
-    for (size_t at = 0; at < sizeof gpu->place.uuid; at++) {
+    for (size_t at = 0; at < sizeof gpu->location.uuid; at++) {
         bool dash = at == 0 || at == 4 || at == 6 || at == 8 || at == 10;
-        end += snprintf(end, 4, "%s%02x", dash ? "-" : "", gpu->place.uuid[at]);
+        end += snprintf(end, 4, "%s%02x", dash ? "-" : "", gpu->location.uuid[at]);
     }
     json_begin_object(json, NULL);
     json_uint(json, "ordinal", gpu->ordinal);
     json_text(json, "name", name);
     json_text(json, "uuid", uuid);
-    json_text(json, "pci", gpu->place.pci);
+    json_text(json, "pci", gpu->location.pci);
     json_bool(json, "dma_buf", gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED));
     json_bool(json, "gpu_direct",
               gpu_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED));

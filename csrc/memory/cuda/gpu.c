@@ -26,19 +26,19 @@ uint64_t pointer_attribute(CUdeviceptr address, CUpointer_attribute attribute)
 
 static void describe(struct gpu *gpu)
 {
-    struct place *place = &gpu->place;
-    *place = (struct place){.kind = PYXFER_CUDA_MEMORY, .numa_node = -1};
+    struct location *location = &gpu->location;
+    *location = (struct location){.kind = PYXFER_CUDA_MEMORY, .numa_node = -1};
     CUuuid uuid = {0};
     cuda.cuDeviceGetUuid_v2(&uuid, gpu->device);
-    memcpy(place->uuid, uuid.bytes, sizeof place->uuid);
+    memcpy(location->uuid, uuid.bytes, sizeof location->uuid);
 
-    char pci[sizeof place->pci] = "", path[64], node[16];
+    char pci[sizeof location->pci] = "", path[64], node[16];
     cuda.cuDeviceGetPCIBusId(pci, sizeof pci - 1, gpu->device);
     for (size_t at = 0; pci[at]; at++)
-        place->pci[at] = (char)tolower((unsigned char)pci[at]);
-    snprintf(path, sizeof path, "/sys/bus/pci/devices/%s/numa_node", place->pci);
+        location->pci[at] = (char)tolower((unsigned char)pci[at]);
+    snprintf(path, sizeof path, "/sys/bus/pci/devices/%s/numa_node", location->pci);
     if (text_read_file(path, node, sizeof node))
-        place->numa_node = (int16_t)strtol(node, NULL, 10);
+        location->numa_node = (int16_t)strtol(node, NULL, 10);
 
     /* A driver with no call to flush leaves it to the next launch, which also orders the writes. */
     gpu->needs_flush =
@@ -74,11 +74,11 @@ struct gpu *gpu_at(unsigned ordinal)
     return &gpus[ordinal];
 }
 
-struct gpu *gpu_in(const struct place *place)
+struct gpu *gpu_in(const struct location *location)
 {
     for (struct gpu *gpu = gpus, *end = gpus + gpu_count(); gpu < end; gpu++)
-        if (place->kind == PYXFER_CUDA_MEMORY &&
-            !memcmp(gpu->place.uuid, place->uuid, sizeof place->uuid))
+        if (location->kind == PYXFER_CUDA_MEMORY &&
+            !memcmp(gpu->location.uuid, location->uuid, sizeof location->uuid))
             return gpu;
     return NULL;
 }

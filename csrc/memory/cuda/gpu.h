@@ -10,7 +10,7 @@
 struct gpu {
     unsigned ordinal;
     CUdevice device;
-    struct place place;
+    struct location location;
     bool needs_flush;
     _Atomic(CUcontext) context; /* the primary one, from first use */
 };
@@ -20,7 +20,7 @@ unsigned gpu_count(void);
 struct gpu *gpu_at(unsigned ordinal);
 
 /* Each gives NULL if there is none. */
-struct gpu *gpu_in(const struct place *place);
+struct gpu *gpu_in(const struct location *location);
 struct gpu *gpu_holding(CUdeviceptr address);
 struct gpu *gpu_in_use(void); /* one that has been entered, or else any that has a context */
 

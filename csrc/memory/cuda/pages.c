@@ -223,7 +223,7 @@ pyxfer_status pages_check(const struct page_use *uses, size_t count, struct erro
     return error_set(error, map->is_stale ? PYXFER_STALE : PYXFER_DEVICE_ERROR,
                      "the registered memory at 0x%llx is not mapped on GPU %s: its process is "
                      "asleep, or has freed it",
-                     at, map->gpu->place.pci);
+                     at, map->gpu->location.pci);
 }
 
 bool pages_sweep(struct page_map *map, bool whole)

@@ -90,7 +90,7 @@ static void enqueue(struct list *firsts, struct watch *watch)
 /* Returns when the youngest watch that is left in the queue began, or 0. */
 static int64_t settle_queue(struct watch *first, bool closing)
 {
-    struct list *place = first->link.next;
+    struct list *location = first->link.next;
     struct watch *last = first->last;
     int64_t youngest = last->since;
     list_remove(&first->link);
@@ -102,7 +102,7 @@ static int64_t settle_queue(struct watch *first, bool closing)
     if (!first)
         return 0;
     first->last = last;
-    list_append(place, &first->link);
+    list_append(location, &first->link);
     return youngest;
 }
 

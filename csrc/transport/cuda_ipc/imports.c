@@ -165,7 +165,7 @@ static bool unmap_one(struct ipc_peer *peer)
     bool is_ending = peer->failure.status;
     LIST_EACH (imported, &peer->imports_revoked, struct imported, node)
         if (!unused && !imported->users &&
-            (is_ending || !peer->pipes || imported->due <= peer->records_done))
+            (is_ending || !peer->connections || imported->due <= peer->records_done))
             unused = imported;
     if (unused)
         map_remove(&peer->import_index, &unused->id);

@@ -1,9 +1,9 @@
 c_sources += files(
+  'connection.c',
   'exports.c',
   'imports.c',
   'note.c',
   'peer.c',
-  'pipe.c',
   'receive.c',
   'send.c',
   'send_gpu.c',

@@ -13,15 +13,17 @@
 
 /* Descriptors in a socket count against the sender's limit on open files, so let it hold few. */
 #define SOCKET_BYTES (16 << 10)
-/* The acceptor does not hear of a session's end. It keeps mappings this long for the next pipe. */
-#define PIPELESS_TIME (10 * SECOND)
+/* The acceptor does not hear of a session's end. It keeps mappings this long for the next
+ * connection. */
+#define UNCONNECTED_TIME (10 * SECOND)
 #define NOTES_AT_A_TIME 16
 
 static const struct error closed = {PYXFER_PEER_LOST, "the peer closed the connection"};
 
-void home_init(struct ipc_home *home, struct devices *devices, unsigned slot)
+void home_init(struct ipc_home *home, struct devices *devices, unsigned transport_index)
 {
-    *home = (struct ipc_home){.devices = devices, .slot = slot, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *home = (struct ipc_home){
+        .devices = devices, .transport_index = transport_index, .lock = PTHREAD_MUTEX_INITIALIZER};
     list_init(&home->regions);
     list_init(&home->peers);
 }
@@ -41,7 +43,7 @@ void home_close(struct ipc_home *home)
 }
 
 struct ipc_peer *ipc_peer_open(struct ipc_home *home, int socket, pid_t pid, uint64_t token,
-                               bool is_dialler, struct error *error)
+                               bool is_connector, struct error *error)
 {
     int wake_fd = socket_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     struct ipc_peer *peer = wake_fd < 0 ? NULL : malloc(sizeof *peer);
@@ -53,8 +55,8 @@ struct ipc_peer *ipc_peer_open(struct ipc_home *home, int socket, pid_t pid, uin
     }
     setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BYTES}, sizeof(int));
     *peer =
-        (struct ipc_peer){home,       socket, wake_fd,         pid,
-                          is_dialler, token,  .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+        (struct ipc_peer){home,         socket, wake_fd,         pid,
+                          is_connector, token,  .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
     struct list *lists[] = {&peer->exports_to_send, &peer->exports_sent, &peer->exports_revoked,
                             &peer->imports_to_map,  &peer->imports_idle, &peer->imports_revoked};
     for (size_t i = 0; i < LENGTH(lists); i++)
@@ -88,7 +90,7 @@ struct ipc_peer *ipc_peer_find(struct ipc_home *home, pid_t pid, uint64_t token)
     struct ipc_peer *found = NULL;
     pthread_mutex_lock(&home->lock);
     LIST_EACH (peer, &home->peers, struct ipc_peer, in_home)
-        if (!found && token && peer->token == token && peer->pid == pid && !peer->is_dialler &&
+        if (!found && token && peer->token == token && peer->pid == pid && !peer->is_connector &&
             try_hold(peer))
             found = peer;
     pthread_mutex_unlock(&home->lock);
@@ -117,7 +119,7 @@ void ipc_peer_wake(struct ipc_peer *peer)
 
 void ipc_peer_end(struct ipc_peer *peer, const struct error *why)
 {
-    /* First, as whoever finds the peer ending dials again. */
+    /* First, as whoever finds the peer ending connects again. */
     if (why->status == PYXFER_DEVICE_ERROR) {
         pthread_mutex_lock(&peer->home->lock);
         if (peer->refusal)
@@ -191,7 +193,7 @@ static bool read_notes(struct ipc_peer *peer, bool is_ending)
 
 static void sleep_until(struct ipc_peer *peer, int64_t due)
 {
-    /* Copies and pipes let go of an import without a word. */
+    /* Copies and connections let go of an import without a word. */
     int64_t now = clock_now();
     if (!list_empty(&peer->imports_revoked))
         due = MIN(due, now + MILLISECOND);
@@ -209,8 +211,9 @@ static struct error serve(struct ipc_peer *peer)
     for (struct error error;;) {
         pthread_mutex_lock(&peer->lock);
         error = peer->failure;
-        int64_t ends =
-            peer->pipes || peer->is_dialler ? NEVER : peer->pipeless_since + PIPELESS_TIME;
+        int64_t ends = peer->connections || peer->is_connector
+                           ? NEVER
+                           : peer->unconnected_since + UNCONNECTED_TIME;
         pthread_mutex_unlock(&peer->lock);
         if (error.status)
             return error;
@@ -286,22 +289,22 @@ static pyxfer_status start(struct ipc_peer *peer, struct error *error)
     return PYXFER_OK;
 }
 
-pyxfer_status ipc_peer_add_pipe(struct ipc_peer *peer, struct error *error)
+pyxfer_status ipc_peer_add_connection(struct ipc_peer *peer, struct error *error)
 {
     pthread_mutex_lock(&peer->home->lock);
     pthread_mutex_lock(&peer->lock);
     pyxfer_status status = peer->is_started ? PYXFER_OK : start(peer, error);
-    peer->pipes += !status;
+    peer->connections += !status;
     pthread_mutex_unlock(&peer->lock);
     pthread_mutex_unlock(&peer->home->lock);
     return status;
 }
 
-void ipc_peer_remove_pipe(struct ipc_peer *peer)
+void ipc_peer_remove_connection(struct ipc_peer *peer)
 {
     pthread_mutex_lock(&peer->lock);
-    peer->pipes--;
-    peer->pipeless_since = clock_now();
+    peer->connections--;
+    peer->unconnected_since = clock_now();
     if (!peer->token && !peer->failure.status)
         peer->failure = closed;
     pthread_mutex_unlock(&peer->lock);

@@ -1,7 +1,7 @@
 /* What this process and one other have mapped of each other's GPU memory. Mapping and unmapping can
  * take the driver seconds, so each peer has a thread for them, which also reads and writes the
- * notes. Pipes only look things up, and never wait. Mappings outlive a pipe if the peer is of a
- * release that can find them again; the end of the socket says that all is unmapped. */
+ * notes. Connections only look things up, and never wait. Mappings outlive a connection if the peer
+ * is of a release that can find them again; the end of the socket says that all is unmapped. */
 #pragma once
 
 #include "base/codec.h"
@@ -19,10 +19,10 @@ struct shared_region {
     bool is_readable; /* by any peer, so that it is exported before it is needed */
 };
 
-/* What peers and pipes share with their transport. */
+/* What peers and connections share with their transport. */
 struct ipc_home {
     struct devices *devices;
-    unsigned slot; /* of a region's `struct shared_region` in its attachments */
+    unsigned transport_index; /* of a region's `struct shared_region` in its registrations */
     _Atomic uint64_t last_id;
 
     pthread_mutex_t lock; /* it comes before a peer's */
@@ -88,26 +88,26 @@ struct ipc_peer {
     struct ipc_home *home;
     int socket, wake_fd;
     pid_t pid;
-    bool is_dialler;
-    uint64_t token; /* by which a later pipe names it; 0 for a peer that has none of that */
-    _Atomic uint64_t records_done; /* of references, read from its pipes */
+    bool is_connector;
+    uint64_t token; /* by which a later connection names it; 0 for a peer that has none of that */
+    _Atomic uint64_t records_done; /* of references, read from its connections */
 
     /* Under the home's lock. */
     struct list in_home;
     unsigned references;
-    struct refusal *refusal; /* the dialler's, while its plan lasts */
+    struct refusal *refusal; /* the connector's, while its plan lasts */
 
     pthread_mutex_t lock;
     bool is_started, is_reading, is_abandoned;
     struct error failure; /* once it is ending, why */
-    unsigned pipes;
-    int64_t pipeless_since;
+    unsigned connections;
+    int64_t unconnected_since;
     uint64_t records_sent;
     uint64_t proven_gpus; /* of which a sample that is not all zeros has been sent */
     bool is_overdue;      /* it let a revocation time out, so later ones do not wait for it */
     struct map export_index, import_index;
     struct list exports_to_send, exports_sent, exports_revoked;
-    struct imported *wanted_import; /* that a pipe waits for */
+    struct imported *wanted_import; /* that a connection waits for */
 
     /* The thread's own. */
     struct list imports_to_map, imports_idle, imports_revoked;
@@ -119,22 +119,22 @@ struct ipc_peer {
 
 /* ---------------------------------------------------------------------------------- peer.c */
 
-void home_init(struct ipc_home *home, struct devices *devices, unsigned slot);
+void home_init(struct ipc_home *home, struct devices *devices, unsigned transport_index);
 /* Waits until all is unmapped here. */
 void home_close(struct ipc_home *home);
 
 /* Takes `socket`, even on failure, which gives NULL. */
 struct ipc_peer *ipc_peer_open(struct ipc_home *home, int socket, pid_t pid, uint64_t token,
-                               bool is_dialler, struct error *error);
+                               bool is_connector, struct error *error);
 /* Holds the acceptor's peer with that token, or gives NULL. */
 struct ipc_peer *ipc_peer_find(struct ipc_home *home, pid_t pid, uint64_t token);
 /* Holds it, unless it is ending. */
 bool ipc_peer_try_hold(struct ipc_peer *peer);
 void ipc_peer_release(struct ipc_peer *peer);
 
-/* A pipe has passed its handshake. The first starts the thread, and with it the exports. */
-pyxfer_status ipc_peer_add_pipe(struct ipc_peer *peer, struct error *error);
-void ipc_peer_remove_pipe(struct ipc_peer *peer);
+/* A connection has passed its handshake. The first starts the thread, and with it the exports. */
+pyxfer_status ipc_peer_add_connection(struct ipc_peer *peer, struct error *error);
+void ipc_peer_remove_connection(struct ipc_peer *peer);
 /* Unmaps all. A reason of the kind DEVICE is a refusal, which the other end is told. */
 void ipc_peer_end(struct ipc_peer *peer, const struct error *why);
 void ipc_peer_wake(struct ipc_peer *peer);

@@ -2,14 +2,14 @@
 
 #include <string.h>
 
-static int violation(struct ipc_pipe *self, const char *what)
+static int violation(struct ipc_connection *self, const char *what)
 {
-    ipc_violation(&self->pipe.error, what);
+    ipc_violation(&self->connection.error, what);
     return -1;
 }
 
 /* Returns 1 when the input holds `bytes`, 0, or -1. */
-static int pull(struct ipc_pipe *self, size_t bytes)
+static int pull(struct ipc_connection *self, size_t bytes)
 {
     struct bytes *rest = &self->input.rest;
     if (rest->length >= bytes)
@@ -24,7 +24,7 @@ static int pull(struct ipc_pipe *self, size_t bytes)
     return rest->length >= bytes;
 }
 
-static void count_records(struct ipc_pipe *self, uint64_t done)
+static void count_records(struct ipc_connection *self, uint64_t done)
 {
     self->records_done = done;
     if (self->is_admitted)
@@ -32,7 +32,7 @@ static void count_records(struct ipc_pipe *self, uint64_t done)
 }
 
 /* The bytes of the next record, up to its count of things. */
-static size_t head_bytes(const struct ipc_pipe *self)
+static size_t head_bytes(const struct ipc_connection *self)
 {
     uint64_t kind = RECORD_BYTES;
     if (self->input.rest.length >= sizeof kind)
@@ -43,7 +43,7 @@ static size_t head_bytes(const struct ipc_pipe *self)
 }
 
 /* Returns 1 when some of a record is at hand, 0, or -1. */
-static int next_record(struct ipc_pipe *self)
+static int next_record(struct ipc_connection *self)
 {
     struct record *record = &self->record;
     while (!record->count) {
@@ -65,12 +65,12 @@ static int next_record(struct ipc_pipe *self)
     return 1;
 }
 
-static size_t reference_bytes(const struct ipc_pipe *self)
+static size_t reference_bytes(const struct ipc_connection *self)
 {
     return self->record.kind == RECORD_OFFSETS ? sizeof(uint64_t) : sizeof self->reference;
 }
 
-static int next_reference(struct ipc_pipe *self)
+static int next_reference(struct ipc_connection *self)
 {
     if (self->reference.bytes)
         return 1;
@@ -82,14 +82,14 @@ static int next_reference(struct ipc_pipe *self)
     return self->reference.bytes ? 1 : violation(self, "an empty reference");
 }
 
-void ipc_drop_source(struct ipc_pipe *self)
+void ipc_drop_source(struct ipc_connection *self)
 {
     if (self->source)
         self->source->users--;
     self->source = NULL;
 }
 
-static void finish_references(struct ipc_pipe *self, uint64_t count)
+static void finish_references(struct ipc_connection *self, uint64_t count)
 {
     if ((self->record.count -= count))
         return;
@@ -98,7 +98,7 @@ static void finish_references(struct ipc_pipe *self, uint64_t count)
     count_records(self, self->records_done + 1);
 }
 
-static void consume_reference(struct ipc_pipe *self, uint64_t bytes)
+static void consume_reference(struct ipc_connection *self, uint64_t bytes)
 {
     self->reference.offset += bytes;
     if (!(self->reference.bytes -= bytes))
@@ -108,7 +108,7 @@ static void consume_reference(struct ipc_pipe *self, uint64_t bytes)
 /* ------------------------------------------------------------------------------ host memory */
 
 /* These three take from the current record, and return 1 for progress, 0, or -1. */
-static int discard_reference(struct ipc_pipe *self, struct spans *spans)
+static int discard_reference(struct ipc_connection *self, struct spans *spans)
 {
     int ready = next_reference(self);
     if (ready <= 0)
@@ -119,7 +119,7 @@ static int discard_reference(struct ipc_pipe *self, struct spans *spans)
     return 1;
 }
 
-static int take_filler(struct ipc_pipe *self, struct spans *spans)
+static int take_padding(struct ipc_connection *self, struct spans *spans)
 {
     size_t bytes = MIN(self->record.count, spans->bytes);
     spans_skip(spans, bytes);
@@ -127,7 +127,7 @@ static int take_filler(struct ipc_pipe *self, struct spans *spans)
     return 1;
 }
 
-static int take_bytes(struct ipc_pipe *self, struct spans *spans)
+static int take_bytes(struct ipc_connection *self, struct spans *spans)
 {
     int ready = pull(self, 1);
     if (ready <= 0)
@@ -138,10 +138,10 @@ static int take_bytes(struct ipc_pipe *self, struct spans *spans)
     return 1;
 }
 
-ssize_t ipc_receive(struct pipe *pipe, struct spans *spans)
+ssize_t ipc_receive(struct connection *connection, struct spans *spans)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
-    if (spans->filler) {
+    struct ipc_connection *self = ipc_of(connection);
+    if (spans->is_padding) {
         own_copy_drop(&self->incoming);
         ipc_drop_source(self);
     }
@@ -150,17 +150,17 @@ ssize_t ipc_receive(struct pipe *pipe, struct spans *spans)
     while (spans->bytes && progress > 0 && (progress = next_record(self)) > 0) {
         if (self->record.kind == RECORD_BYTES)
             progress = take_bytes(self, spans);
-        else if (!spans->filler)
+        else if (!spans->is_padding)
             progress = violation(self, "GPU memory in place of a frame");
-        else if (self->record.kind == RECORD_FILLER)
-            progress = take_filler(self, spans);
+        else if (self->record.kind == RECORD_PADDING)
+            progress = take_padding(self, spans);
         else
             progress = discard_reference(self, spans);
     }
     return progress < 0 ? -1 : (ssize_t)(before - spans->bytes);
 }
 
-bool ipc_has_input(const struct ipc_pipe *self)
+bool ipc_has_input(const struct ipc_connection *self)
 {
     size_t needed = head_bytes(self);
     if (self->record.count && self->record.kind >= RECORD_REFERENCES)
@@ -173,20 +173,20 @@ bool ipc_has_input(const struct ipc_pipe *self)
 /* ------------------------------------------------------------------------------- GPU memory */
 
 /* Checks that `gpu`, if it is not their own, reads the sampled bytes right. */
-static pyxfer_status compare_sample(struct ipc_pipe *self, const struct gpu *gpu,
+static pyxfer_status compare_sample(struct ipc_connection *self, const struct gpu *gpu,
                                     struct error *error)
 {
     const struct sample *sample = &self->sample;
     uint64_t length = MIN(sample->length, sizeof sample->bytes),
              size = self->source->import.share.length;
-    if (!length || !memcmp(sample->uuid, gpu->place.uuid, sizeof sample->uuid))
+    if (!length || !memcmp(sample->uuid, gpu->location.uuid, sizeof sample->uuid))
         return PYXFER_OK;
     if (sample->offset > size || length > size - sample->offset)
         return error_set(error, PYXFER_INVALID, "the peer sampled bytes outside its own region");
     struct own_copy *own = &self->incoming;
     if (!own->copy) {
         pyxfer_status status =
-            copy_take(self->home->devices, &gpu->place, &own->user, &own->copy, error);
+            copy_take(self->home->devices, &gpu->location, &own->user, &own->copy, error);
         if (status)
             return status;
         copy_count_in(own->copy, &self->source->users);
@@ -205,11 +205,12 @@ static pyxfer_status compare_sample(struct ipc_pipe *self, const struct gpu *gpu
                    : error_set(error, PYXFER_DEVICE_ERROR,
                                "GPU %s reads wrong bytes from the peer's GPU: check the host's "
                                "IOMMU and PCIe ACS settings",
-                               gpu->place.pci);
+                               gpu->location.pci);
 }
 
 /* Gives OK once the record's memory is mapped for the GPU, and can be trusted. */
-static pyxfer_status find_source(struct ipc_pipe *self, const struct gpu *gpu, struct error *error)
+static pyxfer_status find_source(struct ipc_connection *self, const struct gpu *gpu,
+                                 struct error *error)
 {
     pyxfer_status status = PYXFER_OK;
     if (self->source && !self->source->addresses[gpu->ordinal])
@@ -227,7 +228,8 @@ static pyxfer_status find_source(struct ipc_pipe *self, const struct gpu *gpu, s
 }
 
 /* Lists as many references as are at hand and as long as their pieces, or else part of one. */
-static int list_references(struct ipc_pipe *self, struct gpu_intake *intake, CUdeviceptr address)
+static int list_references(struct ipc_connection *self, struct gpu_intake *intake,
+                           CUdeviceptr address)
 {
     struct copy *copy = intake->copy;
     bool is_indexed = self->record.kind == RECORD_OFFSETS && !self->reference.bytes;
@@ -258,9 +260,10 @@ static int list_references(struct ipc_pipe *self, struct gpu_intake *intake, CUd
     return 1;
 }
 
-static int take_references(struct ipc_pipe *self, struct gpu_intake *intake, const struct gpu *gpu)
+static int take_references(struct ipc_connection *self, struct gpu_intake *intake,
+                           const struct gpu *gpu)
 {
-    pyxfer_status status = find_source(self, gpu, &self->pipe.error);
+    pyxfer_status status = find_source(self, gpu, &self->connection.error);
     intake->awaits_gpu = status == PYXFER_PENDING;
     if (status)
         return intake->awaits_gpu ? 0 : -1;
@@ -274,19 +277,20 @@ static int take_references(struct ipc_pipe *self, struct gpu_intake *intake, con
     return progress;
 }
 
-ssize_t ipc_receive_gpu(struct pipe *pipe, struct gpu_intake *intake)
+ssize_t ipc_receive_gpu(struct connection *connection, struct gpu_intake *intake)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
-    const struct gpu *gpu = gpu_in(&intake->pieces.run->memory->place);
+    struct ipc_connection *self = ipc_of(connection);
+    const struct gpu *gpu = gpu_in(&intake->pieces.run->memory->location);
     if (!gpu)
-        error_set(&pipe->error, PYXFER_CLOSED, "the CUDA driver has shut down in this process");
+        error_set(&connection->error, PYXFER_CLOSED,
+                  "the CUDA driver has shut down in this process");
     uint64_t before = intake->pieces.bytes;
-    int progress = !gpu || ipc_admit(pipe) < 0 ? -1 : 1;
+    int progress = !gpu || ipc_admit(connection) < 0 ? -1 : 1;
     while (progress > 0 && intake->pieces.bytes && !gpu_intake_is_full(intake) &&
            (progress = next_record(self)) > 0) {
         if (self->record.kind == RECORD_BYTES)
             progress = violation(self, "host bytes in place of GPU memory");
-        else if (self->record.kind == RECORD_FILLER)
+        else if (self->record.kind == RECORD_PADDING)
             self->record.count -= pieces_skip(&intake->pieces, SIZE_MAX, self->record.count);
         else
             progress = take_references(self, intake, gpu);

@@ -4,21 +4,21 @@
 
 #include <string.h>
 
-static const struct shared_region *region_of(const struct ipc_pipe *self,
+static const struct shared_region *region_of(const struct ipc_connection *self,
                                              const struct piece_run *run)
 {
-    return run->memory->attachments[self->home->slot];
+    return run->memory->registrations[self->home->transport_index];
 }
 
-static pyxfer_status take_copy(struct ipc_pipe *self, const struct piece_run *run,
+static pyxfer_status take_copy(struct ipc_connection *self, const struct piece_run *run,
                                struct error *error)
 {
-    return copy_take(self->home->devices, &run->memory->place, &self->outgoing.user,
+    return copy_take(self->home->devices, &run->memory->location, &self->outgoing.user,
                      &self->outgoing.copy, error);
 }
 
 /* Until one that is not all zeros has gone from this GPU, each region gives a sample. */
-static bool needs_sample(struct ipc_pipe *self, const struct shared_region *region)
+static bool needs_sample(struct ipc_connection *self, const struct shared_region *region)
 {
     struct ipc_peer *peer = self->peer;
     pthread_mutex_lock(&peer->lock);
@@ -29,7 +29,7 @@ static bool needs_sample(struct ipc_pipe *self, const struct shared_region *regi
     return needs;
 }
 
-static pyxfer_status take_sample(struct ipc_pipe *self, const struct piece_run *run,
+static pyxfer_status take_sample(struct ipc_connection *self, const struct piece_run *run,
                                  struct error *error)
 {
     struct sample *sample = &self->preparation.sample;
@@ -48,7 +48,7 @@ static pyxfer_status take_sample(struct ipc_pipe *self, const struct piece_run *
     if (status)
         return status;
     memcpy(sample->bytes, copy_buffer(self->outgoing.copy), sample->length);
-    memcpy(sample->uuid, run->memory->place.uuid, sizeof sample->uuid);
+    memcpy(sample->uuid, run->memory->location.uuid, sizeof sample->uuid);
     own_copy_drop(&self->outgoing);
     self->preparation.is_sampling = false;
     self->preparation.has_sample = true;
@@ -57,7 +57,7 @@ static pyxfer_status take_sample(struct ipc_pipe *self, const struct piece_run *
 
 /* Needs the peer's lock, as do the next few. Gives OK once the peer has all that it needs to map.
  */
-static pyxfer_status export_all(struct ipc_pipe *self, const struct piece_cursor *pieces,
+static pyxfer_status export_all(struct ipc_connection *self, const struct piece_cursor *pieces,
                                 struct error *error)
 {
     struct ipc_peer *peer = self->peer;
@@ -79,7 +79,7 @@ static pyxfer_status export_all(struct ipc_pipe *self, const struct piece_cursor
 }
 
 /* Gives OK once the pages that were exported are known to be those under the pieces now. */
-static pyxfer_status check_pages(struct ipc_pipe *self, const struct piece_cursor *pieces,
+static pyxfer_status check_pages(struct ipc_connection *self, const struct piece_cursor *pieces,
                                  struct error *error)
 {
     struct piece_cursor *unchecked = &self->preparation.unchecked;
@@ -105,7 +105,7 @@ static pyxfer_status check_pages(struct ipc_pipe *self, const struct piece_curso
 }
 
 /* The run lies in one part. */
-static void add_references(struct ipc_pipe *self, const struct piece_run *run,
+static void add_references(struct ipc_connection *self, const struct piece_run *run,
                            const struct export_part *part)
 {
     if (self->peer->token && !run->lengths) {
@@ -139,7 +139,7 @@ static const struct export_part *part_holding(const struct exported *exported, u
 }
 
 /* Returns how many records it has added, or 0 if a piece lies in a hole. */
-static size_t add_run(struct ipc_pipe *self, const struct piece_run *run)
+static size_t add_run(struct ipc_connection *self, const struct piece_run *run)
 {
     const struct exported *exported = exports_find(self->peer, region_of(self, run)->id);
     const struct export_part *part = part_holding(exported, 0, exported->region.length);
@@ -156,7 +156,7 @@ static size_t add_run(struct ipc_pipe *self, const struct piece_run *run)
     return run->count;
 }
 
-static void add_sample(struct ipc_pipe *self, const struct shared_region *region)
+static void add_sample(struct ipc_connection *self, const struct shared_region *region)
 {
     static const uint8_t zeros[sizeof self->sample.bytes];
     struct ipc_peer *peer = self->peer;
@@ -174,7 +174,7 @@ static void add_sample(struct ipc_pipe *self, const struct shared_region *region
 }
 
 /* All or nothing: a revocation counts these records, and must not wait for some that never come. */
-static pyxfer_status add_slice(struct ipc_pipe *self, struct bytes frame,
+static pyxfer_status add_slice(struct ipc_connection *self, struct bytes frame,
                                const struct piece_cursor *pieces, struct error *error)
 {
     size_t before = self->output.length, records = 0;
@@ -194,12 +194,12 @@ static pyxfer_status add_slice(struct ipc_pipe *self, struct bytes frame,
     return PYXFER_OK;
 }
 
-static pyxfer_status begin(struct ipc_pipe *self, const struct piece_cursor *pieces,
+static pyxfer_status begin(struct ipc_connection *self, const struct piece_cursor *pieces,
                            struct error *error)
 {
     self->preparation = (struct preparation){.has_begun = true};
     for (const struct piece_run *run = pieces->run; run < pieces->end; run++) {
-        if (!region_of(self, run) || !run->memory->place.shareable)
+        if (!region_of(self, run) || !run->memory->location.shareable)
             return error_set(error, PYXFER_NO_PATH, "this GPU memory cannot be shared");
         self->preparation.needs_check |= device_is_remappable(run->memory);
     }
@@ -208,7 +208,7 @@ static pyxfer_status begin(struct ipc_pipe *self, const struct piece_cursor *pie
     return PYXFER_OK;
 }
 
-static pyxfer_status send_slice(struct ipc_pipe *self, struct bytes frame,
+static pyxfer_status send_slice(struct ipc_connection *self, struct bytes frame,
                                 const struct piece_cursor *pieces, struct error *error)
 {
     struct ipc_peer *peer = self->peer;
@@ -218,7 +218,7 @@ static pyxfer_status send_slice(struct ipc_pipe *self, struct bytes frame,
         return status;
     pthread_mutex_lock(&peer->lock);
     if (peer->failure.status) {
-        self->pipe.error = peer->failure;
+        self->connection.error = peer->failure;
         status = PYXFER_PENDING;
     } else if ((status = export_all(self, pieces, error))) {
         own_copy_drop(&self->outgoing); /* a check of other pages is of no use */
@@ -230,10 +230,10 @@ static pyxfer_status send_slice(struct ipc_pipe *self, struct bytes frame,
     return status;
 }
 
-int ipc_send_gpu(struct pipe *pipe, struct bytes frame, const struct piece_cursor *pieces,
-                 struct error *refusal)
+int ipc_send_gpu(struct connection *connection, struct bytes frame,
+                 const struct piece_cursor *pieces, struct error *refusal)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
+    struct ipc_connection *self = ipc_of(connection);
     if (!pieces) {
         if (self->outgoing.copy && !copy_cancel(self->outgoing.copy))
             return 0;
@@ -241,12 +241,13 @@ int ipc_send_gpu(struct pipe *pipe, struct bytes frame, const struct piece_curso
         self->preparation.has_begun = false;
         return 1;
     }
-    int room = ipc_admit(pipe) < 0 ? -1 : ipc_make_room(self);
+    int room = ipc_admit(connection) < 0 ? -1 : ipc_make_room(self);
     if (room <= 0)
         return room;
     struct error error;
     pyxfer_status status = send_slice(self, frame, pieces, &error);
     if (status && status != PYXFER_PENDING)
         *refusal = error;
-    return pipe->error.status || (self->output.failed && ipc_make_room(self) < 0) ? -1 : !status;
+    return connection->error.status || (self->output.failed && ipc_make_room(self) < 0) ? -1
+                                                                                        : !status;
 }

@@ -1,7 +1,7 @@
 /* The CUDA IPC transport: from GPU to GPU on one host. */
 #include "base/clock.h"
 #include "base/process.h"
-#include "transport/cuda_ipc/pipe.h"
+#include "transport/cuda_ipc/connection.h"
 #include "transport/stream/ring.h"
 
 #include <stdatomic.h>
@@ -13,7 +13,7 @@
 /* After a driver refuses a peer's memory, that peer's transfers are staged for this long. */
 #define REFUSAL_LASTS (60 * SECOND)
 
-/* Follows the offer of a release whose pipes take all kinds of record. */
+/* Follows the offer of a release whose connections take all kinds of record. */
 #define KEEPS_MAPPINGS 1
 
 struct ipc {
@@ -31,8 +31,8 @@ struct ipc_plan {
     bool same_process;
 };
 
-struct attachment {
-    struct shared_region region; /* first, as pipes take an attachment for one */
+struct registration {
+    struct shared_region region; /* first, as connections take an registration for one */
     char route[];
 };
 
@@ -66,7 +66,7 @@ static pyxfer_status ipc_open(const struct transport_context *context, struct tr
         return error_no_memory(error);
     ipc->transport =
         (struct transport){.ops = &cuda_ipc_transport, .context = *context, .listener_count = 1};
-    home_init(&ipc->home, context->devices, context->slot);
+    home_init(&ipc->home, context->devices, context->transport_index);
     if (!rendezvous_listen(ipc->name, ipc->transport.listeners, error)) {
         *transport = &ipc->transport;
         return PYXFER_OK;
@@ -90,16 +90,16 @@ static void ipc_offer(struct transport *transport, struct writer *offer)
 }
 
 static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
-                              const struct sockaddr_storage *dialled, struct plan **planned,
+                              const struct sockaddr_storage *reached, struct plan **planned,
                               struct error *error)
 {
-    (void)dialled;
+    (void)reached;
     struct ipc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return error_no_memory(error);
     struct reader reader = reader_of(offer);
     *plan = (struct ipc_plan){.plan = {.count = 1, .paths = &plan->path},
-                              .path = {.variants = 1, .local_name = "gpu", .remote_name = "gpu"},
+                              .path = {.choices = 1, .local_name = "gpu", .remote_name = "gpu"},
                               .home = &ipc_of(transport)->home,
                               .same_process = get_u64(&reader) == process_token()};
     if (rendezvous_read_offer(&reader, plan->destination.name, error)) {
@@ -133,10 +133,10 @@ static unsigned ipc_cost(struct transport *transport, const struct plan *plan, s
                          const struct memory *local, const struct remote_memory *remote)
 {
     (void)transport, (void)path;
-    if (!local->place.shareable || !remote->place.shareable ||
-        remote->place.kind != PYXFER_CUDA_MEMORY)
+    if (!local->location.shareable || !remote->location.shareable ||
+        remote->location.kind != PYXFER_CUDA_MEMORY)
         return COST_IMPOSSIBLE;
-    const struct gpu *ours = gpu_in(&local->place), *theirs = gpu_in(&remote->place);
+    const struct gpu *ours = gpu_in(&local->location), *theirs = gpu_in(&remote->location);
     /* Within a process, access between GPUs is the application's to switch on. A GPU that
      * CUDA_VISIBLE_DEVICES hides can often be mapped, but only trying tells. */
     bool works = ours && (ours == theirs ||
@@ -145,11 +145,11 @@ static unsigned ipc_cost(struct transport *transport, const struct plan *plan, s
     return works ? COST_DEVICE_TO_DEVICE : COST_IMPOSSIBLE;
 }
 
-static pyxfer_status ipc_dial_path(struct transport *transport, const struct plan *plan,
-                                   size_t path, unsigned variant, struct pipe **pipe,
-                                   struct error *error)
+static pyxfer_status ipc_connect_path(struct transport *transport, const struct plan *plan,
+                                      size_t path, unsigned choice, struct connection **connection,
+                                      struct error *error)
 {
-    (void)path, (void)variant;
+    (void)path, (void)choice;
     struct ipc_home *home = &ipc_of(transport)->home;
     pthread_mutex_lock(&home->lock);
     struct refusal refusal = plan_of(plan)->destination.refusal;
@@ -160,33 +160,33 @@ static pyxfer_status ipc_dial_path(struct transport *transport, const struct pla
             "%s. CUDA IPC needs GPUs with peer access, best both visible to both processes, and "
             "containers that share their IPC and PID namespaces",
             refusal.error.message);
-    return ipc_dial(home, &plan_of(plan)->destination, pipe, error);
+    return ipc_connect(home, &plan_of(plan)->destination, connection, error);
 }
 
-static pyxfer_status ipc_attend(struct transport *transport, int fd, struct pipe **pipe,
-                                struct error *error)
+static pyxfer_status ipc_transport_accept(struct transport *transport, int fd,
+                                          struct connection **connection, struct error *error)
 {
-    return ipc_accept(&ipc_of(transport)->home, fd, pipe, error);
+    return ipc_accept(&ipc_of(transport)->home, fd, connection, error);
 }
 
 /* A refusal is never fatal: the memory is then staged. */
-static pyxfer_status ipc_attach(struct transport *transport, struct memory *memory,
-                                struct error *error)
+static pyxfer_status ipc_register(struct transport *transport, struct memory *memory,
+                                  struct error *error)
 {
-    if (memory->place.kind != PYXFER_CUDA_MEMORY)
+    if (memory->location.kind != PYXFER_CUDA_MEMORY)
         return PYXFER_OK;
     struct ipc *ipc = ipc_of(transport);
     struct shared_region region = {.id = ++ipc->home.last_id,
-                                   .gpu = gpu_in(&memory->place),
+                                   .gpu = gpu_in(&memory->location),
                                    .address = (uintptr_t)memory->address,
                                    .length = memory->length,
                                    .is_readable = memory->access & PYXFER_REMOTE_READ};
     struct share share;
     struct error refusal;
     char route[2 * sizeof refusal.message];
-    memory->place.shareable =
+    memory->location.shareable =
         !share_export(region.gpu, region.address, region.length, &share, &refusal);
-    if (memory->place.shareable) {
+    if (memory->location.shareable) {
         snprintf(route, sizeof route, "CUDA IPC, by %s",
                  share.sharing == SHARED_BY_HANDLE ? "the allocation's handle"
                                                    : "a file descriptor for each chunk");
@@ -199,43 +199,44 @@ static pyxfer_status ipc_attach(struct transport *transport, struct memory *memo
                       "on this host, the GPU memory at %p is %s", (void *)memory->address, route);
     }
     size_t size = strlen(route) + 1;
-    struct attachment *attachment = malloc(sizeof *attachment + size);
-    if (!attachment)
+    struct registration *registration = malloc(sizeof *registration + size);
+    if (!registration)
         return error_no_memory(error);
-    attachment->region = region;
-    memcpy(attachment->route, route, size);
-    memory->attachments[transport->context.slot] = attachment;
-    if (memory->place.shareable)
-        exports_add_region(&ipc->home, &attachment->region);
+    registration->region = region;
+    memcpy(registration->route, route, size);
+    memory->registrations[transport->context.transport_index] = registration;
+    if (memory->location.shareable)
+        exports_add_region(&ipc->home, &registration->region);
     return PYXFER_OK;
 }
 
-static pyxfer_status ipc_detach(struct transport *transport, struct memory *memory,
-                                struct error *error)
+static pyxfer_status ipc_deregister(struct transport *transport, struct memory *memory,
+                                    struct error *error)
 {
-    struct attachment *attachment = memory->attachments[transport->context.slot];
-    if (!attachment)
+    struct registration *registration = memory->registrations[transport->context.transport_index];
+    if (!registration)
         return PYXFER_OK;
     pyxfer_status status = PYXFER_OK;
-    if (memory->place.shareable)
-        status = exports_remove_region(&ipc_of(transport)->home, &attachment->region,
+    if (memory->location.shareable)
+        status = exports_remove_region(&ipc_of(transport)->home, &registration->region,
                                        transport->context.settings->gpu_unmap_timeout, error);
-    memory->attachments[transport->context.slot] = NULL;
-    free(attachment);
+    memory->registrations[transport->context.transport_index] = NULL;
+    free(registration);
     return status;
 }
 
 /* Handles go by notes, and only to peers that use this transport. */
-static void ipc_publish(struct transport *transport, const struct memory *memory,
-                        struct writer *keys)
+static void ipc_pack_keys(struct transport *transport, const struct memory *memory,
+                          struct writer *keys)
 {
     (void)transport, (void)memory, (void)keys;
 }
 
 static const char *ipc_explain(struct transport *transport, const struct memory *memory)
 {
-    const struct attachment *attachment = memory->attachments[transport->context.slot];
-    return attachment ? attachment->route : NULL;
+    const struct registration *registration =
+        memory->registrations[transport->context.transport_index];
+    return registration ? registration->route : NULL;
 }
 
 const struct transport_ops cuda_ipc_transport = {
@@ -244,17 +245,17 @@ const struct transport_ops cuda_ipc_transport = {
     .slice_bytes = COPY_MAX_BYTES,
     .slice_pieces = COPY_MAX_PIECES,
     .carries_device = true,
-    .lends = true,
+    .sends_references = true,
     .open = ipc_open,
     .close = ipc_close,
     .offer = ipc_offer,
     .plan = ipc_plan,
     .forget = ipc_forget,
     .cost = ipc_cost,
-    .dial = ipc_dial_path,
-    .attend = ipc_attend,
-    .attach = ipc_attach,
-    .detach = ipc_detach,
-    .publish = ipc_publish,
+    .connect = ipc_connect_path,
+    .accept = ipc_transport_accept,
+    .register_memory = ipc_register,
+    .deregister_memory = ipc_deregister,
+    .pack_keys = ipc_pack_keys,
     .explain = ipc_explain,
 };

@@ -52,7 +52,7 @@ pyxfer_status rendezvous_listen(char name[RENDEZVOUS_NAME_SIZE], int *listener, 
     return PYXFER_OK;
 }
 
-/* Empty if it is unknown. Then only dialling can tell whether a peer is on this host. */
+/* Empty if it is unknown. Then only connecting can tell whether a peer is on this host. */
 static void read_boot_id(char id[BOOT_ID_SIZE])
 {
     if (!text_read_file("/proc/sys/kernel/random/boot_id", id, BOOT_ID_SIZE))
@@ -82,7 +82,7 @@ pyxfer_status rendezvous_read_offer(struct reader *offer, char name[RENDEZVOUS_N
     return PYXFER_OK;
 }
 
-pyxfer_status rendezvous_dial(const char *name, int *dialled, struct error *error)
+pyxfer_status rendezvous_connect(const char *name, int *reached, struct error *error)
 {
     struct sockaddr_un address;
     socklen_t size = 0;
@@ -93,7 +93,7 @@ pyxfer_status rendezvous_dial(const char *name, int *dialled, struct error *erro
         error_set(error, PYXFER_REFUSED,
                   "cannot reach the peer's socket (%m); run both in one network namespace");
     } else if (!check_user(fd, error)) {
-        *dialled = fd;
+        *reached = fd;
         return PYXFER_OK;
     }
     socket_close(fd);

@@ -14,6 +14,6 @@ void rendezvous_write_offer(const char *name, struct writer *offer);
 pyxfer_status rendezvous_read_offer(struct reader *offer, char name[RENDEZVOUS_NAME_SIZE],
                                     struct error *error);
 
-pyxfer_status rendezvous_dial(const char *name, int *fd, struct error *error);
+pyxfer_status rendezvous_connect(const char *name, int *fd, struct error *error);
 /* OK with -1 if nobody is waiting, or if the caller was another user. */
 pyxfer_status rendezvous_accept(int listener, int *fd, struct error *error);

@@ -31,11 +31,11 @@ struct side {
 };
 
 struct shared {
-    struct side dialler, acceptor;
+    struct side connector, acceptor;
 };
 
-struct ring_pipe {
-    struct pipe pipe;
+struct ring_connection {
+    struct connection connection;
     struct shared *shared; /* NULL until the acceptor has the memfd */
     struct side *ours, *theirs;
     uint64_t sent, received;
@@ -43,28 +43,29 @@ struct ring_pipe {
     uint64_t their_sent, their_received; /* as last read, and checked */
     int64_t their_time;
     struct store_choice stores;
-    int parcel;
+    int passed_fd;
     bool asleep, hung_up;
 };
 
-/* The memfd, then perhaps a parcel. */
+/* The memfd, then perhaps a descriptor. */
 union handover {
     struct cmsghdr header;
     char space[CMSG_SPACE(2 * sizeof(int))];
 };
 
-static struct ring_pipe *ring_of(struct pipe *pipe)
+static struct ring_connection *ring_of(struct connection *connection)
 {
-    return CONTAINER_OF(pipe, struct ring_pipe, pipe);
+    return CONTAINER_OF(connection, struct ring_connection, connection);
 }
 
-static int fail(struct ring_pipe *self, const char *why)
+static int fail(struct ring_connection *self, const char *why)
 {
-    error_set(&self->pipe.error, PYXFER_PEER_LOST, "%s", why);
+    error_set(&self->connection.error, PYXFER_PEER_LOST, "%s", why);
     return -1;
 }
 
-static pyxfer_status map_rings(struct ring_pipe *self, int memfd, bool dialled, struct error *error)
+static pyxfer_status map_rings(struct ring_connection *self, int memfd, bool reached,
+                               struct error *error)
 {
     struct shared *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
@@ -72,13 +73,13 @@ static pyxfer_status map_rings(struct ring_pipe *self, int memfd, bool dialled, 
         return error_from_errno(error, "cannot map shared memory");
     madvise(shared, sizeof *shared, MADV_DONTFORK);
     self->shared = shared;
-    self->ours = dialled ? &shared->dialler : &shared->acceptor;
-    self->theirs = dialled ? &shared->acceptor : &shared->dialler;
+    self->ours = reached ? &shared->connector : &shared->acceptor;
+    self->theirs = reached ? &shared->acceptor : &shared->connector;
     return PYXFER_OK;
 }
 
 /* Returns 1 once the rings are mapped, 0 before the memfd has come, or -1. */
-static int take_memfd(struct ring_pipe *self)
+static int take_memfd(struct ring_connection *self)
 {
     char byte = 0;
     union handover control = {0};
@@ -86,7 +87,7 @@ static int take_memfd(struct ring_pipe *self)
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    ssize_t received = recvmsg(self->pipe.fd, &message, MSG_CMSG_CLOEXEC);
+    ssize_t received = recvmsg(self->connection.fd, &message, MSG_CMSG_CLOEXEC);
     if (received < 0 && errno == EAGAIN)
         return 0;
     if (received <= 0 || control.header.cmsg_level != SOL_SOCKET ||
@@ -95,28 +96,28 @@ static int take_memfd(struct ring_pipe *self)
     int fds[2] = {-1, -1};
     memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
     int memfd = fds[0];
-    self->parcel = socket_own(fds[1]);
+    self->passed_fd = socket_own(fds[1]);
     /* A file that could shrink would let the peer kill us with SIGBUS. */
     int seals = fcntl(memfd, F_GET_SEALS), result = 1;
     struct stat file;
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(memfd, &file) ||
         file.st_size != sizeof(struct shared))
         result = fail(self, "the shared memory is not a sealed pair of rings");
-    else if (map_rings(self, memfd, false, &self->pipe.error))
+    else if (map_rings(self, memfd, false, &self->connection.error))
         result = -1;
     close(memfd);
     return result;
 }
 
-static void ring_bell(struct ring_pipe *self, unsigned news)
+static void wake_peer(struct ring_connection *self, unsigned news)
 {
     if (self->theirs->sleep & news && atomic_exchange(&self->theirs->sleep, 0))
-        send(self->pipe.fd, "", 1, MSG_NOSIGNAL);
+        send(self->connection.fd, "", 1, MSG_NOSIGNAL);
 }
 
 /* A small frame is likely to be followed by its like. Storing to the next lines takes them back
  * from the peer's cache while we would only be waiting; a prefetch does not. */
-static void reclaim_lines(struct ring_pipe *self, uint64_t bytes)
+static void reclaim_lines(struct ring_connection *self, uint64_t bytes)
 {
     if (bytes > SMALL_BYTES || self->sent - self->their_received > RING_BYTES - 2 * SMALL_BYTES)
         return;
@@ -124,20 +125,20 @@ static void reclaim_lines(struct ring_pipe *self, uint64_t bytes)
         self->ours->ring[(self->sent + at) % RING_BYTES] = 0;
 }
 
-static int ring_flush(struct pipe *pipe)
+static int ring_flush(struct connection *connection)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     if (self->sent != self->shown_sent) {
         uint64_t bytes = self->sent - self->shown_sent;
         self->ours->sent = self->shown_sent = self->sent;
-        ring_bell(self, WANTS_BYTES);
+        wake_peer(self, WANTS_BYTES);
         reclaim_lines(self, bytes);
     }
     return 1;
 }
 
 /* These two read the peer's counter only when what is known of it runs out. -1 if it is absurd. */
-static ssize_t room(struct ring_pipe *self)
+static ssize_t room(struct ring_connection *self)
 {
     if (self->sent - self->their_received > RING_BYTES - STEP_BYTES) {
         self->their_received = self->theirs->received;
@@ -147,7 +148,7 @@ static ssize_t room(struct ring_pipe *self)
     return used <= RING_BYTES ? (ssize_t)(RING_BYTES - used) : -1;
 }
 
-static ssize_t waiting(struct ring_pipe *self)
+static ssize_t waiting(struct ring_connection *self)
 {
     bool looks = self->their_sent == self->received;
     if (looks)
@@ -159,7 +160,7 @@ static ssize_t waiting(struct ring_pipe *self)
     return used <= RING_BYTES ? (ssize_t)used : -1;
 }
 
-static ssize_t stalled(struct ring_pipe *self, ssize_t available)
+static ssize_t stalled(struct ring_connection *self, ssize_t available)
 {
     if (available < 0)
         return fail(self, "the shared ring is corrupt");
@@ -171,9 +172,9 @@ static size_t next_step(uint64_t position, ssize_t available, const struct spans
     return MIN(MIN(spans->bytes, (size_t)available), STEP_BYTES - position % STEP_BYTES);
 }
 
-static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
+static ssize_t ring_send(struct connection *connection, struct spans *spans)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     if (!self->shared)
         return 0;
     /* A peer that is polling can look a small payload's frame over while we copy the payload. */
@@ -189,7 +190,7 @@ static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
             spans, self->ours->ring + self->sent % RING_BYTES, bytes);
         self->sent += bytes;
         if (self->sent % STEP_BYTES == 0)
-            ring_flush(pipe);
+            ring_flush(connection);
         if (began) { /* only whole steps compare fairly */
             int64_t took = clock_now() - began;
             store_choice_note(&self->stores, MAX(took, self->their_time));
@@ -199,9 +200,9 @@ static ssize_t ring_send(struct pipe *pipe, struct spans *spans)
                                                  : stalled(self, available);
 }
 
-static ssize_t ring_receive(struct pipe *pipe, struct spans *spans)
+static ssize_t ring_receive(struct connection *connection, struct spans *spans)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     int mapped = self->shared ? 1 : take_memfd(self);
     if (mapped <= 0)
         return mapped;
@@ -217,16 +218,16 @@ static ssize_t ring_receive(struct pipe *pipe, struct spans *spans)
         self->received += bytes;
         if (self->received % STEP_BYTES == 0) {
             self->ours->received = self->received;
-            ring_bell(self, WANTS_ROOM);
+            wake_peer(self, WANTS_ROOM);
         }
     }
     return self->received != start && available >= 0 ? (ssize_t)(self->received - start)
                                                      : stalled(self, available);
 }
 
-static int ring_sleep(struct pipe *pipe, bool sending)
+static int ring_sleep(struct connection *connection, bool sending)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     if (!self->shared)
         return EPOLLIN;
     /* Set first and look second, as the peer does the reverse: one of us sees the other. */
@@ -235,31 +236,31 @@ static int ring_sleep(struct pipe *pipe, bool sending)
     return self->hung_up || waiting(self) || (sending && room(self)) ? 0 : EPOLLIN;
 }
 
-static int ring_wake(struct pipe *pipe, bool signalled)
+static int ring_wake(struct connection *connection, bool signalled)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     if (self->asleep)
         atomic_store_explicit(&self->ours->sleep, 0, memory_order_relaxed);
     self->asleep = false;
     if (signalled && self->shared) {
         char rings[256];
-        ssize_t count = recv(pipe->fd, rings, sizeof rings, 0);
+        ssize_t count = recv(connection->fd, rings, sizeof rings, 0);
         self->hung_up |= count == 0 || (count < 0 && errno != EAGAIN);
     }
     return 0;
 }
 
-static void ring_close(struct pipe *pipe)
+static void ring_close(struct connection *connection)
 {
-    struct ring_pipe *self = ring_of(pipe);
+    struct ring_connection *self = ring_of(connection);
     if (self->shared)
         munmap(self->shared, sizeof *self->shared);
-    socket_close(self->parcel);
-    socket_close(pipe->fd);
+    socket_close(self->passed_fd);
+    socket_close(connection->fd);
     free(self);
 }
 
-static const struct pipe_ops ring_ops = {
+static const struct connection_ops ring_ops = {
     .send = ring_send,
     .receive = ring_receive,
     .flush = ring_flush,
@@ -269,28 +270,28 @@ static const struct pipe_ops ring_ops = {
 };
 
 /* Takes the descriptor, even on failure. */
-static struct ring_pipe *wrap(int fd, struct error *error)
+static struct ring_connection *wrap(int fd, struct error *error)
 {
-    struct ring_pipe *self = calloc(1, sizeof *self);
+    struct ring_connection *self = calloc(1, sizeof *self);
     if (!self) {
         socket_close(fd);
         error_no_memory(error);
         return NULL;
     }
-    self->pipe = (struct pipe){
+    self->connection = (struct connection){
         .ops = &ring_ops, .fd = fd, .numa_node = -1, .local_name = "ring", .remote_name = "ring"};
-    self->parcel = -1;
+    self->passed_fd = -1;
     return self;
 }
 
-static pyxfer_status give_memfd(struct ring_pipe *self, int parcel, struct error *error)
+static pyxfer_status give_memfd(struct ring_connection *self, int passed_fd, struct error *error)
 {
     int memfd = memfd_create("pyxfer-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (memfd < 0)
         return error_from_errno(error, "cannot make shared memory");
     union handover control = {.space = {0}};
-    int fds[2] = {memfd, parcel};
-    control.header.cmsg_len = CMSG_LEN(parcel < 0 ? sizeof *fds : sizeof fds);
+    int fds[2] = {memfd, passed_fd};
+    control.header.cmsg_len = CMSG_LEN(passed_fd < 0 ? sizeof *fds : sizeof fds);
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&control.header), fds, sizeof fds);
@@ -300,44 +301,45 @@ static pyxfer_status give_memfd(struct ring_pipe *self, int parcel, struct error
                              .msg_controllen = sizeof control};
     bool given = !ftruncate(memfd, sizeof(struct shared)) &&
                  !fcntl(memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) &&
-                 sendmsg(self->pipe.fd, &message, MSG_NOSIGNAL) == 1;
+                 sendmsg(self->connection.fd, &message, MSG_NOSIGNAL) == 1;
     pyxfer_status status = given ? map_rings(self, memfd, true, error)
                                  : error_from_errno(error, "cannot hand over shared memory");
     close(memfd);
     return status;
 }
 
-pyxfer_status ring_dial(const char *name, int parcel, struct pipe **pipe, struct error *error)
+pyxfer_status ring_connect(const char *name, int passed_fd, struct connection **connection,
+                           struct error *error)
 {
     int fd = -1;
-    struct ring_pipe *self = rendezvous_dial(name, &fd, error) ? NULL : wrap(fd, error);
+    struct ring_connection *self = rendezvous_connect(name, &fd, error) ? NULL : wrap(fd, error);
     if (!self)
         return error->status;
-    if (give_memfd(self, parcel, error)) {
-        ring_close(&self->pipe);
+    if (give_memfd(self, passed_fd, error)) {
+        ring_close(&self->connection);
         return error->status;
     }
-    *pipe = &self->pipe;
+    *connection = &self->connection;
     return PYXFER_OK;
 }
 
-pyxfer_status ring_accept(int listener, struct pipe **pipe, struct error *error)
+pyxfer_status ring_accept(int listener, struct connection **connection, struct error *error)
 {
     int fd = -1;
-    *pipe = NULL;
+    *connection = NULL;
     pyxfer_status status = rendezvous_accept(listener, &fd, error);
     if (status || fd < 0)
         return status;
-    struct ring_pipe *self = wrap(fd, error);
+    struct ring_connection *self = wrap(fd, error);
     if (!self)
         return error->status;
-    *pipe = &self->pipe;
+    *connection = &self->connection;
     return PYXFER_OK;
 }
 
-int ring_take_parcel(struct pipe *pipe)
+int ring_take_passed_fd(struct connection *connection)
 {
-    int parcel = ring_of(pipe)->parcel;
-    ring_of(pipe)->parcel = -1;
-    return parcel;
+    int passed_fd = ring_of(connection)->passed_fd;
+    ring_of(connection)->passed_fd = -1;
+    return passed_fd;
 }

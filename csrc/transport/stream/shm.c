@@ -52,10 +52,10 @@ static void shm_offer(struct transport *transport, struct writer *offer)
 }
 
 static pyxfer_status shm_plan(struct transport *transport, struct bytes offer,
-                              const struct sockaddr_storage *dialled, struct plan **planned,
+                              const struct sockaddr_storage *reached, struct plan **planned,
                               struct error *error)
 {
-    (void)dialled;
+    (void)reached;
     struct shm_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return error_no_memory(error);
@@ -69,7 +69,7 @@ static pyxfer_status shm_plan(struct transport *transport, struct bytes offer,
     plan->plan = (struct plan){.count = MIN(lanes, lanes_for(transport)), .paths = plan->paths};
     for (unsigned lane = 0; lane < plan->plan.count; lane++)
         plan->paths[lane] =
-            (struct path){.lane = lane, .variants = 1, .local_name = "ring", .remote_name = "ring"};
+            (struct path){.lane = lane, .choices = 1, .local_name = "ring", .remote_name = "ring"};
     *planned = &plan->plan;
     return PYXFER_OK;
 }
@@ -83,23 +83,24 @@ static unsigned shm_cost(struct transport *transport, const struct plan *plan, s
                          const struct memory *local, const struct remote_memory *remote)
 {
     (void)transport, (void)plan, (void)path;
-    return local->place.kind == PYXFER_HOST_MEMORY && remote->place.kind == PYXFER_HOST_MEMORY
+    return local->location.kind == PYXFER_HOST_MEMORY && remote->location.kind == PYXFER_HOST_MEMORY
                ? COST_SHARED_MEMORY
                : COST_STAGED;
 }
 
-static pyxfer_status shm_dial(struct transport *transport, const struct plan *plan, size_t path,
-                              unsigned variant, struct pipe **pipe, struct error *error)
+static pyxfer_status shm_connect(struct transport *transport, const struct plan *plan, size_t path,
+                                 unsigned choice, struct connection **connection,
+                                 struct error *error)
 {
-    (void)transport, (void)path, (void)variant;
-    return ring_dial(CONTAINER_OF(plan, struct shm_plan, plan)->name, -1, pipe, error);
+    (void)transport, (void)path, (void)choice;
+    return ring_connect(CONTAINER_OF(plan, struct shm_plan, plan)->name, -1, connection, error);
 }
 
-static pyxfer_status shm_attend(struct transport *transport, int fd, struct pipe **pipe,
+static pyxfer_status shm_accept(struct transport *transport, int fd, struct connection **connection,
                                 struct error *error)
 {
     (void)transport;
-    return ring_accept(fd, pipe, error);
+    return ring_accept(fd, connection, error);
 }
 
 const struct transport_ops shm_transport = {
@@ -112,6 +113,6 @@ const struct transport_ops shm_transport = {
     .plan = shm_plan,
     .forget = shm_forget,
     .cost = shm_cost,
-    .dial = shm_dial,
-    .attend = shm_attend,
+    .connect = shm_connect,
+    .accept = shm_accept,
 };

@@ -23,16 +23,16 @@ struct bounce {
     _Alignas(CACHE_LINE) char data[BOUNCE_BYTES];
 };
 
-struct socket_pipe {
-    struct pipe pipe;
+struct socket_connection {
+    struct connection connection;
     bool just_drained; /* the last read emptied the socket, so one more at once would be wasted */
     uint64_t path;
     struct bounce out, in;
 };
 
-static struct socket_pipe *socket_of(struct pipe *pipe)
+static struct socket_connection *socket_of(struct connection *connection)
 {
-    return CONTAINER_OF(pipe, struct socket_pipe, pipe);
+    return CONTAINER_OF(connection, struct socket_connection, connection);
 }
 
 static bool is_worth_packing(const struct spans *spans)
@@ -41,11 +41,11 @@ static bool is_worth_packing(const struct spans *spans)
 }
 
 /* Turns what a failed system call left in errno into 0 for "not now", or -1. */
-static int note_failure(struct pipe *pipe)
+static int note_failure(struct connection *connection)
 {
     if (errno == EAGAIN || errno == EINTR)
         return 0;
-    error_set(&pipe->error, errno == ECONNREFUSED ? PYXFER_REFUSED : PYXFER_PEER_LOST, "%m");
+    error_set(&connection->error, errno == ECONNREFUSED ? PYXFER_REFUSED : PYXFER_PEER_LOST, "%m");
     return -1;
 }
 
@@ -68,23 +68,24 @@ static void consume(struct bounce *bounce, size_t bytes)
         bounce->start = bounce->end = 0;
 }
 
-static int socket_flush(struct pipe *pipe)
+static int socket_flush(struct connection *connection)
 {
-    struct bounce *out = &socket_of(pipe)->out;
+    struct bounce *out = &socket_of(connection)->out;
     if (!out->end)
         return 1;
-    ssize_t sent = send(pipe->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
+    ssize_t sent =
+        send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
     if (sent < 0)
-        return note_failure(pipe);
+        return note_failure(connection);
     consume(out, (size_t)sent);
     return !out->end;
 }
 
-static ssize_t socket_send(struct pipe *pipe, struct spans *spans)
+static ssize_t socket_send(struct connection *connection, struct spans *spans)
 {
-    struct bounce *out = &socket_of(pipe)->out;
+    struct bounce *out = &socket_of(connection)->out;
     if (is_worth_packing(spans)) {
-        if (out->end == BOUNCE_BYTES && socket_flush(pipe) < 0)
+        if (out->end == BOUNCE_BYTES && socket_flush(connection) < 0)
             return -1;
         size_t bytes = MIN(spans->bytes, BOUNCE_BYTES - out->end);
         host_gather(spans, out->data + out->end, bytes);
@@ -96,29 +97,29 @@ static ssize_t socket_send(struct pipe *pipe, struct spans *spans)
     vectors[0] = (struct iovec){out->data + out->start, held};
     struct msghdr message = {.msg_iov = vectors,
                              .msg_iovlen = 1 + list_spans(spans, vectors + 1, IOV_MAX - 1)};
-    ssize_t sent = sendmsg(pipe->fd, &message, MSG_NOSIGNAL);
+    ssize_t sent = sendmsg(connection->fd, &message, MSG_NOSIGNAL);
     if (sent < 0)
-        return note_failure(pipe);
+        return note_failure(connection);
     held = MIN(held, (size_t)sent);
     consume(out, held);
     spans_skip(spans, (size_t)sent - held);
     return sent - (ssize_t)held;
 }
 
-static ssize_t receive_vectors(struct pipe *pipe, struct iovec *vectors, size_t count)
+static ssize_t receive_vectors(struct connection *connection, struct iovec *vectors, size_t count)
 {
     struct msghdr message = {.msg_iov = vectors, .msg_iovlen = count};
-    ssize_t received = count == 1 ? recv(pipe->fd, vectors->iov_base, vectors->iov_len, 0)
-                                  : recvmsg(pipe->fd, &message, 0);
+    ssize_t received = count == 1 ? recv(connection->fd, vectors->iov_base, vectors->iov_len, 0)
+                                  : recvmsg(connection->fd, &message, 0);
     if (received)
-        return received < 0 ? note_failure(pipe) : received;
-    error_set(&pipe->error, PYXFER_PEER_LOST, "the peer closed the connection");
+        return received < 0 ? note_failure(connection) : received;
+    error_set(&connection->error, PYXFER_PEER_LOST, "the peer closed the connection");
     return -1;
 }
 
-static ssize_t socket_receive(struct pipe *pipe, struct spans *spans)
+static ssize_t socket_receive(struct connection *connection, struct spans *spans)
 {
-    struct socket_pipe *self = socket_of(pipe);
+    struct socket_connection *self = socket_of(connection);
     struct bounce *in = &self->in;
     if (!in->end && self->just_drained) {
         self->just_drained = false;
@@ -126,13 +127,14 @@ static ssize_t socket_receive(struct pipe *pipe, struct spans *spans)
     }
     if (!in->end && !is_worth_packing(spans)) {
         struct iovec vectors[IOV_MAX];
-        ssize_t received = receive_vectors(pipe, vectors, list_spans(spans, vectors, IOV_MAX));
+        ssize_t received =
+            receive_vectors(connection, vectors, list_spans(spans, vectors, IOV_MAX));
         spans_skip(spans, (size_t)MAX(received, 0));
         return received;
     }
     if (!in->end) {
         struct iovec room = {in->data, MIN(spans->bytes + SMALL_BYTES, BOUNCE_BYTES)};
-        ssize_t received = receive_vectors(pipe, &room, 1);
+        ssize_t received = receive_vectors(connection, &room, 1);
         if (received <= 0)
             return received;
         in->end = (size_t)received;
@@ -144,18 +146,18 @@ static ssize_t socket_receive(struct pipe *pipe, struct spans *spans)
     return (ssize_t)bytes;
 }
 
-static int socket_sleep(struct pipe *pipe, bool sending)
+static int socket_sleep(struct connection *connection, bool sending)
 {
-    struct socket_pipe *self = socket_of(pipe);
+    struct socket_connection *self = socket_of(connection);
     self->just_drained = false;
     return self->in.end ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
 }
 
-static void socket_sample(struct pipe *pipe, struct pipe_sample *sample)
+static void socket_sample(struct connection *connection, struct connection_sample *sample)
 {
     struct tcp_info info = {0};
-    getsockopt(pipe->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    sample->path = socket_of(pipe)->path;
+    getsockopt(connection->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    sample->path = socket_of(connection)->path;
     sample->acknowledgements = info.tcpi_segs_in;
     sample->bytes = info.tcpi_bytes_acked + info.tcpi_bytes_received;
     /* What this host could not even send, for want of a carrier or a route, counts too. */
@@ -164,18 +166,18 @@ static void socket_sample(struct pipe *pipe, struct pipe_sample *sample)
     sample->round_trip = (info.tcpi_rtt + 2 * (int64_t)info.tcpi_rttvar) * MICROSECOND;
 }
 
-static void socket_pipe_close(struct pipe *pipe)
+static void socket_disconnect(struct connection *connection)
 {
-    socket_close(pipe->fd);
-    free(socket_of(pipe));
+    socket_close(connection->fd);
+    free(socket_of(connection));
 }
 
-static const struct pipe_ops socket_ops = {
+static const struct connection_ops socket_ops = {
     .send = socket_send,
     .receive = socket_receive,
     .flush = socket_flush,
     .sleep = socket_sleep,
-    .close = socket_pipe_close,
+    .close = socket_disconnect,
     .sample = socket_sample,
 };
 
@@ -198,24 +200,24 @@ static void name_end(const struct sockaddr_storage *address, char *name)
 }
 
 /* Takes the descriptor, even on failure. */
-static pyxfer_status wrap(int fd, const struct sockaddr_storage *remote, struct pipe **pipe,
-                          struct error *error)
+static pyxfer_status wrap(int fd, const struct sockaddr_storage *remote,
+                          struct connection **connection, struct error *error)
 {
-    struct socket_pipe *self = aligned_alloc(CACHE_LINE, sizeof *self);
+    struct socket_connection *self = aligned_alloc(CACHE_LINE, sizeof *self);
     if (!self) {
         socket_close(fd);
         return error_no_memory(error);
     }
     /* Not all of it: the buffers take no memory until they are used. */
-    self->pipe = (struct pipe){.ops = &socket_ops, .fd = fd, .numa_node = -1};
+    self->connection = (struct connection){.ops = &socket_ops, .fd = fd, .numa_node = -1};
     self->just_drained = false;
     self->out.start = self->out.end = self->in.start = self->in.end = 0;
     struct sockaddr_storage local = {0};
     if (!getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof local}))
-        name_end(&local, self->pipe.local_name);
-    name_end(remote, self->pipe.remote_name);
-    self->path = pipe_path(self->pipe.local_name, self->pipe.remote_name);
-    *pipe = &self->pipe;
+        name_end(&local, self->connection.local_name);
+    name_end(remote, self->connection.remote_name);
+    self->path = connection_path(self->connection.local_name, self->connection.remote_name);
+    *connection = &self->connection;
     return PYXFER_OK;
 }
 
@@ -247,8 +249,8 @@ static bool leave_by(int fd, const struct interface *from)
     return !bind(fd, (struct sockaddr *)&address, address_size(&address));
 }
 
-pyxfer_status socket_dial(const struct sockaddr_storage *to, const struct interface *from,
-                          struct pipe **pipe, struct error *error)
+pyxfer_status socket_connect(const struct sockaddr_storage *to, const struct interface *from,
+                             struct connection **connection, struct error *error)
 {
     int fd = open_socket(to);
     if (fd < 0)
@@ -259,7 +261,7 @@ pyxfer_status socket_dial(const struct sockaddr_storage *to, const struct interf
         socket_close(fd);
         return error->status;
     }
-    return wrap(fd, to, pipe, error);
+    return wrap(fd, to, connection, error);
 }
 
 pyxfer_status socket_accept_fd(int listener, int *fd, struct error *error)
@@ -270,10 +272,10 @@ pyxfer_status socket_accept_fd(int listener, int *fd, struct error *error)
     return PYXFER_OK;
 }
 
-pyxfer_status socket_accept(int listener, struct pipe **pipe, struct error *error)
+pyxfer_status socket_accept(int listener, struct connection **connection, struct error *error)
 {
     int fd = -1;
-    *pipe = NULL;
+    *connection = NULL;
     if (socket_accept_fd(listener, &fd, error))
         return error->status;
     if (fd < 0)
@@ -281,5 +283,5 @@ pyxfer_status socket_accept(int listener, struct pipe **pipe, struct error *erro
     /* This fails only for a connection that is gone already, as its first read then shows. */
     struct sockaddr_storage remote = {.ss_family = AF_INET};
     getpeername(fd, (struct sockaddr *)&remote, &(socklen_t){sizeof remote});
-    return wrap(fd, &remote, pipe, error);
+    return wrap(fd, &remote, connection, error);
 }

@@ -1,4 +1,4 @@
-/* A pipe over a TCP connection. */
+/* A connection over a TCP connection. */
 #pragma once
 
 #include "base/interfaces.h"
@@ -8,9 +8,9 @@
 pyxfer_status socket_listen(struct sockaddr_storage *address, int *fd, struct error *error);
 
 /* `from` is NULL to let the routing table choose. */
-pyxfer_status socket_dial(const struct sockaddr_storage *to, const struct interface *from,
-                          struct pipe **pipe, struct error *error);
+pyxfer_status socket_connect(const struct sockaddr_storage *to, const struct interface *from,
+                             struct connection **connection, struct error *error);
 
 /* Both give OK with no connection, as NULL or -1, if nobody is waiting. */
-pyxfer_status socket_accept(int listener, struct pipe **pipe, struct error *error);
+pyxfer_status socket_accept(int listener, struct connection **connection, struct error *error);
 pyxfer_status socket_accept_fd(int listener, int *fd, struct error *error);

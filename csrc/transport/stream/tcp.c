@@ -108,8 +108,7 @@ static void add_pair(const struct tcp *tcp, struct tcp_plan *plan, unsigned loca
 {
     for (unsigned lane = 0; lane < lanes; lane++) {
         struct path *path = &plan->paths[plan->plan.count++];
-        *path =
-            (struct path){.local_end = local, .remote_end = remote, .lane = lane, .variants = 1};
+        *path = (struct path){.local_end = local, .remote_end = remote, .lane = lane, .choices = 1};
         text_copy(path->local_name, MAX_END_NAME, tcp->interfaces[local].name);
         struct endpoint endpoint = address_endpoint(&plan->remotes[remote].address);
         text_copy(path->remote_name, MAX_END_NAME,
@@ -118,11 +117,11 @@ static void add_pair(const struct tcp *tcp, struct tcp_plan *plan, unsigned loca
 }
 
 static pyxfer_status tcp_plan(struct transport *transport, struct bytes offer,
-                              const struct sockaddr_storage *dialled, struct plan **planned,
+                              const struct sockaddr_storage *reached, struct plan **planned,
                               struct error *error)
 {
     struct reader reader = reader_of(offer);
-    struct interface remotes[MAX_INTERFACES] = {{.address = *dialled}};
+    struct interface remotes[MAX_INTERFACES] = {{.address = *reached}};
     size_t lanes = get_u8(&reader), remote_count = read_remotes(&reader, remotes);
     if (reader.failed || !lanes)
         return error_set(error, PYXFER_NO_PATH, "the peer's offer is malformed");
@@ -159,31 +158,33 @@ static unsigned tcp_cost(struct transport *transport, const struct plan *plan, s
     return COST_TCP;
 }
 
-static pyxfer_status tcp_dial(struct transport *transport, const struct plan *plan, size_t index,
-                              unsigned variant, struct pipe **pipe, struct error *error)
+static pyxfer_status tcp_connect(struct transport *transport, const struct plan *plan, size_t index,
+                                 unsigned choice, struct connection **connection,
+                                 struct error *error)
 {
-    (void)variant;
+    (void)choice;
     const struct path *path = &plan->paths[index];
     const struct interface *from =
         transport->listener_count ? &tcp_of(transport)->interfaces[path->local_end] : NULL;
     const struct interface *to =
         &CONTAINER_OF(plan, struct tcp_plan, plan)->remotes[path->remote_end];
-    if (socket_dial(&to->address, from, pipe, error))
+    if (socket_connect(&to->address, from, connection, error))
         return error->status;
     if (from)
-        text_copy((*pipe)->local_name, MAX_END_NAME, from->name);
-    text_copy((*pipe)->remote_name, MAX_END_NAME, path->remote_name);
+        text_copy((*connection)->local_name, MAX_END_NAME, from->name);
+    text_copy((*connection)->remote_name, MAX_END_NAME, path->remote_name);
     return PYXFER_OK;
 }
 
-static pyxfer_status tcp_attend(struct transport *transport, int fd, struct pipe **pipe,
+static pyxfer_status tcp_accept(struct transport *transport, int fd, struct connection **connection,
                                 struct error *error)
 {
-    if (socket_accept(fd, pipe, error))
+    if (socket_accept(fd, connection, error))
         return error->status;
-    for (size_t i = 0; *pipe && i < transport->listener_count; i++)
+    for (size_t i = 0; *connection && i < transport->listener_count; i++)
         if (transport->listeners[i] == fd)
-            text_copy((*pipe)->local_name, MAX_END_NAME, tcp_of(transport)->interfaces[i].name);
+            text_copy((*connection)->local_name, MAX_END_NAME,
+                      tcp_of(transport)->interfaces[i].name);
     return PYXFER_OK;
 }
 
@@ -198,6 +199,6 @@ const struct transport_ops tcp_transport = {
     .plan = tcp_plan,
     .forget = tcp_forget,
     .cost = tcp_cost,
-    .dial = tcp_dial,
-    .attend = tcp_attend,
+    .connect = tcp_connect,
+    .accept = tcp_accept,
 };

@@ -156,20 +156,20 @@ size_t adapter_pkeys(struct verbs *verbs, const struct adapter *adapter,
 }
 
 enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
-                               const struct place *place)
+                               const struct location *location)
 {
     const struct topology *topology = &verbs->topology;
-    struct location location = {.number = place->numa_node, .position.numa_node = place->numa_node};
-    if (place->kind == PYXFER_CUDA_MEMORY) {
+    struct site site = {.number = location->numa_node, .position.numa_node = location->numa_node};
+    if (location->kind == PYXFER_CUDA_MEMORY) {
         for (size_t i = 0; i < topology->location_count; i++) {
             const char *pci = position_pci(&topology->locations[i].position);
-            if (pci && !strncmp(pci, place->pci, sizeof place->pci))
-                location = topology->locations[i];
+            if (pci && !strncmp(pci, location->pci, sizeof location->pci))
+                site = topology->locations[i];
         }
-        location.is_gpu = true;
-        location.number = topology->preference_count ? device_ordinal(place) : -1;
+        site.is_gpu = true;
+        site.number = topology->preference_count ? device_ordinal(location) : -1;
     }
-    return topology_distance(topology, &location, (size_t)(adapter->nic - topology->nics));
+    return topology_distance(topology, &site, (size_t)(adapter->nic - topology->nics));
 }
 
 void verbs_release(struct verbs *verbs)

@@ -11,7 +11,7 @@
 
 struct buffer_set {
     struct buffer_set *next;
-    struct place place;
+    struct location location;
     struct gpu_buffers *buffers; /* NULL if the GPU has none */
     char route[1024];            /* or why not */
 };
@@ -22,24 +22,24 @@ static struct memory *part_of(struct gpu_buffers *buffers, size_t index)
                                     &buffers->readable}[index];
 }
 
-static const struct attachment *attachment_of(const struct verbs *verbs,
-                                              const struct memory *memory)
+static const struct registration *registration_of(const struct verbs *verbs,
+                                                  const struct memory *memory)
 {
-    return memory->attachments[verbs->transport.context.slot];
+    return memory->registrations[verbs->transport.context.transport_index];
 }
 
 static uint64_t adapters_of(const struct verbs *verbs, const struct buffer_set *set)
 {
     uint64_t adapters = set && set->buffers ? UINT64_MAX : 0;
     for (size_t i = 0; i < PARTS && adapters; i++)
-        adapters &= attachment_of(verbs, part_of(set->buffers, i))->adapters;
+        adapters &= registration_of(verbs, part_of(set->buffers, i))->adapters;
     return adapters;
 }
 
 static struct buffer_set *find_set(const struct verbs *verbs, const uint8_t *uuid)
 {
     struct buffer_set *set = verbs->buffer_sets;
-    while (set && memcmp(set->place.uuid, uuid, sizeof set->place.uuid) != 0)
+    while (set && memcmp(set->location.uuid, uuid, sizeof set->location.uuid) != 0)
         set = set->next;
     return set;
 }
@@ -49,7 +49,7 @@ static void close_set(struct verbs *verbs, struct buffer_set *set)
     if (!set->buffers)
         return;
     for (size_t i = 0; i < PARTS; i++)
-        region_detach(&verbs->transport, part_of(set->buffers, i), NULL);
+        region_deregister(&verbs->transport, part_of(set->buffers, i), NULL);
     gpu_buffers_close(set->buffers);
     set->buffers = NULL;
 }
@@ -59,11 +59,11 @@ static bool register_set(struct verbs *verbs, struct buffer_set *set, struct err
 {
     for (size_t i = 0; i < PARTS; i++) {
         struct memory *memory = part_of(set->buffers, i);
-        if (region_attach_own(verbs, memory, error))
+        if (region_register_own(verbs, memory, error))
             return false;
-        const struct attachment *attachment = attachment_of(verbs, memory);
-        error_set(error, PYXFER_OK, "%s", attachment->description);
-        if (!attachment->adapters)
+        const struct registration *registration = registration_of(verbs, memory);
+        error_set(error, PYXFER_OK, "%s", registration->description);
+        if (!registration->adapters)
             return false;
     }
     return true;
@@ -87,7 +87,7 @@ static void open_set(struct verbs *verbs, struct buffer_set *set)
     else if (count && would_be_split(verbs, count * GPU_BUFFER_STRIDE))
         error_set(&why, PYXFER_OK, "a NIC cannot register so much at once: see `rdma_gpu_buffers`");
     else if (count)
-        set->buffers = gpu_buffers_open(&set->place, count, &why);
+        set->buffers = gpu_buffers_open(&set->location, count, &why);
     if (set->buffers && !register_set(verbs, set, &why))
         close_set(verbs, set);
     text_copy(set->route, sizeof set->route, why.message);
@@ -96,20 +96,20 @@ static void open_set(struct verbs *verbs, struct buffer_set *set)
 void buffers_prepare(struct verbs *verbs, const struct memory *memory)
 {
     pthread_mutex_lock(&verbs->preparing);
-    struct buffer_set *set = find_set(verbs, memory->place.uuid) ? NULL : calloc(1, sizeof *set);
+    struct buffer_set *set = find_set(verbs, memory->location.uuid) ? NULL : calloc(1, sizeof *set);
     if (set) {
-        set->place = memory->place;
+        set->location = memory->location;
         open_set(verbs, set);
         set->next = verbs->buffer_sets;
         verbs->buffer_sets = set;
     }
     pthread_mutex_unlock(&verbs->preparing);
     /* Where the region is refused too, that has been warned of. */
-    if (set && !set->buffers && attachment_of(verbs, memory)->adapters &&
+    if (set && !set->buffers && registration_of(verbs, memory)->adapters &&
         verbs->transport.context.settings->rdma_gpu_buffers)
         log_write(verbs->transport.context.log, LOG_WARNING,
-                  "RDMA has no buffers on GPU %s, so small pieces move slowly: %s", set->place.pci,
-                  set->route);
+                  "RDMA has no buffers on GPU %s, so small pieces move slowly: %s",
+                  set->location.pci, set->route);
 }
 
 void buffers_close(struct verbs *verbs)
@@ -125,7 +125,7 @@ void buffers_report(const struct verbs *verbs, struct json *json)
     json_begin_array(json, "gpu_buffers");
     for (const struct buffer_set *set = verbs->buffer_sets; set; set = set->next) {
         json_begin_object(json, NULL);
-        json_text(json, "pci", set->place.pci);
+        json_text(json, "pci", set->location.pci);
         json_uint(json, "bytes", set->buffers ? 2 * set->buffers->incoming.memory.length : 0);
         json_text(json, "route", set->buffers ? set->route : NULL);
         json_text(json, "reason", set->buffers ? NULL : set->route);
@@ -134,14 +134,16 @@ void buffers_report(const struct verbs *verbs, struct json *json)
     json_end_array(json);
 }
 
-uint64_t buffers_adapters(const struct verbs *verbs, const struct place *place)
+uint64_t buffers_adapters(const struct verbs *verbs, const struct location *location)
 {
-    return place->kind == PYXFER_HOST_MEMORY ? 0 : adapters_of(verbs, find_set(verbs, place->uuid));
+    return location->kind == PYXFER_HOST_MEMORY
+               ? 0
+               : adapters_of(verbs, find_set(verbs, location->uuid));
 }
 
-struct gpu_buffers *buffers_find(struct pipe *pipe, const uint8_t *gpu)
+struct gpu_buffers *buffers_find(struct connection *base, const uint8_t *gpu)
 {
-    const struct connection *connection = connection_of(pipe);
+    const struct verbs_connection *connection = connection_of(base);
     const struct buffer_set *set = find_set(connection->verbs, gpu);
     bool works = connection->is_extended && connection_max_message(connection) >= GPU_BUFFER_BYTES;
     return works && adapters_of(connection->verbs, set) >> connection->local.adapter & 1
@@ -150,16 +152,16 @@ struct gpu_buffers *buffers_find(struct pipe *pipe, const uint8_t *gpu)
 }
 
 /* The NIC keeps these while it has a connection. */
-static const struct chunk *chunk_of(const struct connection *connection,
+static const struct chunk *chunk_of(const struct verbs_connection *connection,
                                     const struct memory *memory)
 {
     return region_chunks(connection->verbs, memory, connection->local.adapter);
 }
 
-struct buffer_keys buffers_describe(struct pipe *pipe, const struct gpu_buffers *buffers,
+struct buffer_keys buffers_describe(struct connection *base, const struct gpu_buffers *buffers,
                                     const char *address)
 {
-    const struct connection *connection = connection_of(pipe);
+    const struct verbs_connection *connection = connection_of(base);
     return (struct buffer_keys){
         .address = (uintptr_t)address,
         .key = chunk_of(connection, &buffers->incoming.memory)->rkey,
@@ -168,10 +170,10 @@ struct buffer_keys buffers_describe(struct pipe *pipe, const struct gpu_buffers 
     };
 }
 
-int buffers_write(struct pipe *pipe, const struct gpu_buffers *buffers, struct iovec from,
+int buffers_write(struct connection *base, const struct gpu_buffers *buffers, struct iovec from,
                   const struct buffer_keys *to, uint32_t *ticket)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     struct ibv_sge entries[] = {
         {(uintptr_t)from.iov_base, (uint32_t)from.iov_len,
          chunk_of(connection, &buffers->outgoing.memory)->lkey},
@@ -198,9 +200,9 @@ int buffers_write(struct pipe *pipe, const struct gpu_buffers *buffers, struct i
     return 1;
 }
 
-int buffers_has_written(struct pipe *pipe, uint32_t ticket)
+int buffers_has_written(struct connection *base, uint32_t ticket)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (!connection_has_retired(connection, ticket) && connection_poll(connection))
         return -1;
     connection->awaited = ticket;

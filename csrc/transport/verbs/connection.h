@@ -1,5 +1,5 @@
-/* A connection is the pipe of an RDMA rail: one reliable queue pair. It carries a byte stream,
- * written into a ring at the far end, and one-sided reads and writes. */
+/* A connection is the connection of an RDMA rail: one reliable queue pair. It carries a byte
+ * stream, written into a ring at the far end, and one-sided reads and writes. */
 #pragma once
 
 #include "transport/verbs/verbs.h"
@@ -29,8 +29,8 @@ struct endpoint {
 /* What firmware does for a connection, each on a thread of setup.c. */
 enum step { STEP_NONE, STEP_MAKE, STEP_CONNECT, STEP_STOP, STEP_DESTROY };
 
-struct connection {
-    struct pipe pipe;
+struct verbs_connection {
+    struct connection base;
     struct verbs *verbs;
     struct adapter *adapter;
     struct ibv_comp_channel *channel;
@@ -42,7 +42,7 @@ struct connection {
     struct endpoint local, remote;
     uint32_t ring_bytes; /* as agreed */
     uint32_t send_depth, receive_depth, max_inline, max_gather, max_scatter;
-    bool dials;
+    bool connects;
     bool is_extended; /* both ends have FEATURE_RDMA_EXTENSIONS */
     bool is_small;    /* its queues are, as the engine has many */
     struct fresh_keys fresh_keys;
@@ -79,22 +79,23 @@ struct connection {
     uint64_t arrived, consumed, credited;
 };
 
-static inline struct connection *connection_of(struct pipe *pipe)
+static inline struct verbs_connection *connection_of(struct connection *base)
 {
-    return CONTAINER_OF(pipe, struct connection, pipe);
+    return CONTAINER_OF(base, struct verbs_connection, base);
 }
 
-static inline uint32_t connection_free_requests(const struct connection *connection)
+static inline uint32_t connection_free_requests(const struct verbs_connection *connection)
 {
     return connection->send_depth - (connection->posted - connection->retired);
 }
 
-static inline bool connection_has_retired(const struct connection *connection, uint32_t posted)
+static inline bool connection_has_retired(const struct verbs_connection *connection,
+                                          uint32_t posted)
 {
     return (int32_t)(connection->retired - posted) >= 0;
 }
 
-static inline uint32_t connection_max_message(const struct connection *connection)
+static inline uint32_t connection_max_message(const struct verbs_connection *connection)
 {
     return MIN(connection->local.max_message, connection->remote.max_message);
 }
@@ -107,15 +108,15 @@ static inline unsigned mtu_bytes(int mtu)
 /* queue_pair.c. All but queue_pair_agree() wait for firmware. */
 
 /* Also fills in the rest of `local`. Close it whatever the result. */
-pyxfer_status queue_pair_open(struct connection *connection, struct error *error);
+pyxfer_status queue_pair_open(struct verbs_connection *connection, struct error *error);
 /* Settles everything with `remote`, so that queue_pair_connect() needs nothing of the engine's. */
-void queue_pair_agree(struct connection *connection);
+void queue_pair_agree(struct verbs_connection *connection);
 /* Returns 0 or an errno. On RoCE it resolves the peer's address, which can take a second. */
-int queue_pair_connect(struct connection *connection);
-void queue_pair_stop(struct connection *connection);
+int queue_pair_connect(struct verbs_connection *connection);
+void queue_pair_stop(struct verbs_connection *connection);
 /* After the first of these the NIC neither sends nor takes a packet for the connection. */
-void queue_pair_destroy(struct connection *connection);
-void queue_pair_free_queues(struct connection *connection);
+void queue_pair_destroy(struct verbs_connection *connection);
+void queue_pair_free_queues(struct verbs_connection *connection);
 
 /* setup.c */
 
@@ -124,62 +125,62 @@ void setup_init(struct verbs *verbs);
 void setup_finish(struct verbs *verbs);
 
 /* It has no queue pair yet. NULL on failure. */
-struct connection *connection_new(struct verbs *verbs, const struct endpoint *local,
-                                  bool is_extended, struct error *error);
+struct verbs_connection *connection_new(struct verbs *verbs, const struct endpoint *local,
+                                        bool is_extended, struct error *error);
 /* Starts to make the queue pair, or to connect it to `remote`, or the one after the other. */
-void connection_advance(struct connection *connection, bool knows_peer);
-void connection_close_later(struct pipe *pipe, void (*closed)(void *), void *argument);
-void connection_close(struct pipe *pipe);
+void connection_advance(struct verbs_connection *connection, bool knows_peer);
+void connection_close_later(struct connection *base, void (*closed)(void *), void *argument);
+void connection_close(struct connection *base);
 
 /* Fails one connection, or all of one adapter's, from any thread. `reason` is static. */
 void connections_break(struct verbs *verbs, const struct adapter *adapter,
-                       const struct connection *only, const char *reason);
+                       const struct verbs_connection *only, const char *reason);
 
 /* endpoint.c */
 
 void put_gid(struct writer *writer, const struct gid *gid);
 struct gid get_gid(struct reader *reader);
 /* `local` has the adapter, the GID, the partition key and the largest MTU. */
-pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,
-                              const struct endpoint *remote, bool is_extended, struct pipe **pipe,
-                              struct error *error);
-pyxfer_status connection_answer(struct transport *transport, struct bytes blob, struct pipe **pipe,
-                                struct error *error);
+pyxfer_status connection_start(struct verbs *verbs, const struct endpoint *local,
+                               const struct endpoint *remote, bool is_extended,
+                               struct connection **base, struct error *error);
+pyxfer_status connection_answer(struct transport *transport, struct bytes blob,
+                                struct connection **base, struct error *error);
 
 /* stream.c */
 
-ssize_t stream_send(struct pipe *pipe, struct spans *spans);
-ssize_t stream_receive(struct pipe *pipe, struct spans *spans);
-int stream_flush(struct pipe *pipe);
-int stream_sleep(struct pipe *pipe, bool sending);
-int stream_wake(struct pipe *pipe, bool signalled);
-void stream_sample(struct pipe *pipe, struct pipe_sample *sample);
+ssize_t stream_send(struct connection *base, struct spans *spans);
+ssize_t stream_receive(struct connection *base, struct spans *spans);
+int stream_flush(struct connection *base);
+int stream_sleep(struct connection *base, bool sending);
+int stream_wake(struct connection *base, bool signalled);
+void stream_sample(struct connection *base, struct connection_sample *sample);
 
 /* Both return 0 or an errno. The probe is a packet of the full size that adds nothing to the
  * stream, and its completion opens the connection. */
-int connection_post_receives(struct connection *connection, uint32_t count);
-int connection_probe(struct connection *connection);
+int connection_post_receives(struct verbs_connection *connection, uint32_t count);
+int connection_probe(struct verbs_connection *connection);
 
-/* Each of these returns 0, or -1 with the pipe's error set. */
+/* Each of these returns 0, or -1 with the connection's error set. */
 
 /* Fails if another thread has failed the connection. */
-int connection_check(struct connection *connection);
+int connection_check(struct verbs_connection *connection);
 /* Takes in what has completed. */
-int connection_poll(struct connection *connection);
+int connection_poll(struct verbs_connection *connection);
 /* Posts the `count` linked requests that end with `last`. */
-int connection_post(struct connection *connection, struct ibv_send_wr *last, uint32_t count,
+int connection_post(struct verbs_connection *connection, struct ibv_send_wr *last, uint32_t count,
                     bool signal);
 
-/* buffers.c: as in struct pipe_ops. */
+/* buffers.c: as in struct connection_ops. */
 
-struct gpu_buffers *buffers_find(struct pipe *pipe, const uint8_t *gpu);
-struct buffer_keys buffers_describe(struct pipe *pipe, const struct gpu_buffers *buffers,
+struct gpu_buffers *buffers_find(struct connection *base, const uint8_t *gpu);
+struct buffer_keys buffers_describe(struct connection *base, const struct gpu_buffers *buffers,
                                     const char *address);
-int buffers_write(struct pipe *pipe, const struct gpu_buffers *buffers, struct iovec from,
+int buffers_write(struct connection *base, const struct gpu_buffers *buffers, struct iovec from,
                   const struct buffer_keys *to, uint32_t *ticket);
-int buffers_has_written(struct pipe *pipe, uint32_t ticket);
+int buffers_has_written(struct connection *base, uint32_t ticket);
 
 /* slices.c */
 
-enum posting slices_post(struct pipe *pipe, struct pieces *pieces);
-int slices_reap(struct pipe *pipe);
+enum posting slices_post(struct connection *base, struct pieces *pieces);
+int slices_reap(struct connection *base);

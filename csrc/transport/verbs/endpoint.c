@@ -29,11 +29,11 @@ struct gid get_gid(struct reader *reader)
     return gid;
 }
 
-static void describe(struct connection *connection)
+static void describe(struct verbs_connection *connection)
 {
     const struct endpoint *local = &connection->local, *remote = &connection->remote;
-    char here[GID_TEXT_SIZE], there[GID_TEXT_SIZE], more[32], *detail = connection->pipe.detail;
-    size_t size = sizeof connection->pipe.detail;
+    char here[GID_TEXT_SIZE], there[GID_TEXT_SIZE], more[32], *detail = connection->base.detail;
+    size_t size = sizeof connection->base.detail;
     if (local->gid.kind == GID_INFINIBAND)
         snprintf(detail, size, "LID %u to LID %u", local->lid, remote->lid);
     else
@@ -45,16 +45,16 @@ static void describe(struct connection *connection)
     snprintf(more, sizeof more, "pkey %#06x", local->pkey.value);
     if (local->pkey.value && local->pkey.value != UINT16_MAX)
         text_append(detail, size, ", ", more);
-    text_copy(connection->pipe.remote_name, MAX_END_NAME, remote->name);
+    text_copy(connection->base.remote_name, MAX_END_NAME, remote->name);
 }
 
-static void probe_after(struct connection *connection, int64_t making_time)
+static void probe_after(struct verbs_connection *connection, int64_t making_time)
 {
-    connection->pipe.probe_from = clock_now() + CONNECTING_FACTOR * making_time;
+    connection->base.probe_from = clock_now() + CONNECTING_FACTOR * making_time;
 }
 
 /* The NIC and the GID that the reader is to use, and then the writer's endpoint. */
-static void put_endpoint(struct connection *connection, struct writer *blob)
+static void put_endpoint(struct verbs_connection *connection, struct writer *blob)
 {
     const struct endpoint *local = &connection->local;
     put_u8(blob, connection->remote.adapter);
@@ -75,36 +75,36 @@ static void put_endpoint(struct connection *connection, struct writer *blob)
         return;
     put_u32(blob, local->ring_bytes);
     put_u16(blob, local->pkey.value);
-    if (!connection->dials)
+    if (!connection->connects)
         fresh_keys_write(connection->verbs, local->adapter, blob);
 }
 
-static int endpoint_write(struct pipe *pipe, struct writer *blob)
+static int endpoint_write(struct connection *base, struct writer *blob)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     pthread_mutex_lock(&connection->verbs->setup.lock);
     bool is_made = connection->is_made, is_connected = connection->is_connected;
     pthread_mutex_unlock(&connection->verbs->setup.lock);
     if (connection_check(connection))
         return -1;
     if (!is_made)
-        return INTRODUCING;
-    /* From here on a delay may be the network's, which the dialler needs to know. */
-    if (!connection->dials && !is_connected) {
+        return INFO_PENDING;
+    /* From here on a delay may be the network's, which the connector needs to know. */
+    if (!connection->connects && !is_connected) {
         if (connection->has_told_progress)
-            return INTRODUCING;
+            return INFO_PENDING;
         connection->has_told_progress = true;
         if (!connection->is_extended)
-            return INTRODUCING;
+            return INFO_PENDING;
         put_u32(blob, (uint32_t)MIN(connection->making_time / MICROSECOND, UINT32_MAX));
-        return INTRODUCED_PARTLY;
+        return INFO_PARTLY_WRITTEN;
     }
     connection->is_usable = true;
     describe(connection);
     put_endpoint(connection, blob);
-    if (connection->dials && !connection->is_extended)
+    if (connection->connects && !connection->is_extended)
         probe_after(connection, connection->making_time);
-    return INTRODUCED;
+    return INFO_WRITTEN;
 }
 
 /* Leaves `blob` at what only an answer has. `remote->ring_bytes` stays 0 without the extensions. */
@@ -138,23 +138,23 @@ static pyxfer_status get_endpoint(const struct verbs *verbs, struct reader *blob
     return PYXFER_OK;
 }
 
-static int endpoint_read_answer(struct pipe *pipe, struct bytes blob)
+static int endpoint_read_answer(struct connection *base, struct bytes blob)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     struct reader in = reader_of(blob);
     if (connection->is_extended && blob.length == PROGRESS_BYTES) {
         probe_after(connection, get_u32(&in) * MICROSECOND);
         return 0;
     }
     struct endpoint wanted, remote;
-    if (get_endpoint(connection->verbs, &in, &wanted, &remote, &pipe->error))
+    if (get_endpoint(connection->verbs, &in, &wanted, &remote, &base->error))
         return -1;
     if (connection->attributes.path_mtu || remote.adapter != connection->remote.adapter ||
         !remote.ring_bytes == connection->is_extended) {
-        error_set(&pipe->error, PYXFER_INVALID, "the peer answered twice, or not as it was asked");
+        error_set(&base->error, PYXFER_INVALID, "the peer answered twice, or not as it was asked");
         return -1;
     }
-    if (connection->is_extended && fresh_keys_read(&in, &connection->fresh_keys, &pipe->error))
+    if (connection->is_extended && fresh_keys_read(&in, &connection->fresh_keys, &base->error))
         return -1;
     connection->remote = remote;
     queue_pair_agree(connection);
@@ -164,7 +164,7 @@ static int endpoint_read_answer(struct pipe *pipe, struct bytes blob)
     return 0;
 }
 
-static const struct pipe_ops connection_ops = {
+static const struct connection_ops verbs_connection_ops = {
     .send = stream_send,
     .receive = stream_receive,
     .flush = stream_flush,
@@ -173,8 +173,8 @@ static const struct pipe_ops connection_ops = {
     .sample = stream_sample,
     .close = connection_close,
     .close_later = connection_close_later,
-    .introduce = endpoint_write,
-    .meet = endpoint_read_answer,
+    .write_info = endpoint_write,
+    .read_info = endpoint_read_answer,
     .post = slices_post,
     .reap = slices_reap,
     .find_buffers = buffers_find,
@@ -183,24 +183,24 @@ static const struct pipe_ops connection_ops = {
     .has_written = buffers_has_written,
 };
 
-pyxfer_status connection_dial(struct verbs *verbs, const struct endpoint *local,
-                              const struct endpoint *remote, bool is_extended, struct pipe **pipe,
-                              struct error *error)
+pyxfer_status connection_start(struct verbs *verbs, const struct endpoint *local,
+                               const struct endpoint *remote, bool is_extended,
+                               struct connection **base, struct error *error)
 {
-    struct connection *connection = connection_new(verbs, local, is_extended, error);
+    struct verbs_connection *connection = connection_new(verbs, local, is_extended, error);
     if (!connection)
         return error->status;
-    connection->pipe.ops = &connection_ops;
-    connection->dials = true;
+    connection->base.ops = &verbs_connection_ops;
+    connection->connects = true;
     connection->posted = connection->signalled = 1; /* the probe */
     connection->remote = *remote;
     describe(connection);
     connection_advance(connection, false);
-    *pipe = &connection->pipe;
+    *base = &connection->base;
     return PYXFER_OK;
 }
 
-/* The dialler chose from our offer. If that GID has gone since, take the best that fits. */
+/* The connector chose from our offer. If that GID has gone since, take the best that fits. */
 static pyxfer_status choose_gid(struct verbs *verbs, struct endpoint *local,
                                 const struct endpoint *remote, struct error *error)
 {
@@ -218,7 +218,7 @@ static pyxfer_status choose_gid(struct verbs *verbs, struct endpoint *local,
     return PYXFER_OK;
 }
 
-/* A dialler that names no partition uses the first entry of its table, or the one that is set. */
+/* A connector that names no partition uses the first entry of its table, or the one that is set. */
 static pyxfer_status choose_pkey(struct verbs *verbs, struct endpoint *local, uint16_t theirs,
                                  struct error *error)
 {
@@ -240,8 +240,8 @@ static pyxfer_status choose_pkey(struct verbs *verbs, struct endpoint *local, ui
                      pkey_partition(theirs));
 }
 
-pyxfer_status connection_answer(struct transport *transport, struct bytes blob, struct pipe **pipe,
-                                struct error *error)
+pyxfer_status connection_answer(struct transport *transport, struct bytes blob,
+                                struct connection **base, struct error *error)
 {
     struct verbs *verbs = verbs_of(transport);
     struct reader in = reader_of(blob);
@@ -251,20 +251,20 @@ pyxfer_status connection_answer(struct transport *transport, struct bytes blob, 
         choose_pkey(verbs, &local, remote.pkey.value, error))
         return error->status;
     local.ring_bytes = remote.ring_bytes ? remote.ring_bytes : FULL_RING_BYTES;
-    struct connection *connection = connection_new(verbs, &local, remote.ring_bytes, error);
+    struct verbs_connection *connection = connection_new(verbs, &local, remote.ring_bytes, error);
     if (!connection)
         return error->status;
     if (!connection->is_extended && connection->adapter->reopened_at) {
         error_set(error, PYXFER_NO_PATH,
                   "%s has been reset, and this peer's release cannot learn its new keys",
                   connection->local.name);
-        connection_close_later(&connection->pipe, NULL, NULL);
+        connection_close_later(&connection->base, NULL, NULL);
         return error->status;
     }
-    connection->pipe.ops = &connection_ops;
+    connection->base.ops = &verbs_connection_ops;
     connection->remote = remote;
     describe(connection);
     connection_advance(connection, true);
-    *pipe = &connection->pipe;
+    *base = &connection->base;
     return PYXFER_OK;
 }

@@ -157,13 +157,13 @@ static bool handle_event(struct verbs *verbs, struct adapter *adapter,
     return true;
 }
 
-pyxfer_status events_attend(struct transport *transport, int fd, struct pipe **pipe,
+pyxfer_status events_attend(struct transport *transport, int fd, struct connection **base,
                             struct error *error)
 {
     (void)error;
     struct verbs *verbs = verbs_of(transport);
     struct epoll_event ready;
-    *pipe = NULL;
+    *base = NULL;
     if (epoll_wait(fd, &ready, 1, 0) < 1)
         return PYXFER_OK;
     struct adapter *adapter = ready.data.ptr;

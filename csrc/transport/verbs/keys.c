@@ -17,13 +17,14 @@ enum {
 /* A writer gathers a slice before it asks for a buffer, so it should seldom be refused. */
 static bool has_buffers(const struct verbs *verbs, const struct memory *memory)
 {
-    const struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
-    uint64_t adapters = buffers_adapters(verbs, &memory->place);
+    const struct registration *registration =
+        memory->registrations[verbs->transport.context.transport_index];
+    uint64_t adapters = buffers_adapters(verbs, &memory->location);
     enum distance nearest = DISTANCE_NEVER, nearest_lacking = DISTANCE_NEVER;
     for (size_t i = 0; adapters && i < verbs->adapter_count; i++) {
-        if (attachment->adapters && !(attachment->adapters >> i & 1))
+        if (registration->adapters && !(registration->adapters >> i & 1))
             continue;
-        enum distance distance = adapter_distance(verbs, &verbs->adapters[i], &memory->place);
+        enum distance distance = adapter_distance(verbs, &verbs->adapters[i], &memory->location);
         nearest = MIN(nearest, distance);
         nearest_lacking = adapters >> i & 1 ? nearest_lacking : MIN(nearest_lacking, distance);
     }
@@ -31,32 +32,33 @@ static bool has_buffers(const struct verbs *verbs, const struct memory *memory)
 }
 
 /* The shift and the flags, then for each NIC its distance, whether it has keys, and its keys. */
-void keys_publish(struct transport *transport, const struct memory *memory, struct writer *keys)
+void keys_pack(struct transport *transport, const struct memory *memory, struct writer *keys)
 {
     struct verbs *verbs = verbs_of(transport);
-    const struct attachment *attachment = memory->attachments[transport->context.slot];
+    const struct registration *registration =
+        memory->registrations[transport->context.transport_index];
     uint32_t reopenings = verbs->reopenings; /* first: no key below is older than it says */
-    bool has_trailer = reopenings || attachment->readable_word;
-    put_u8(keys, (uint8_t)attachment->shift);
-    put_u8(keys, (attachment->needs_flush ? FLAG_NEEDS_FLUSH : 0) |
+    bool has_trailer = reopenings || registration->readable_word;
+    put_u8(keys, (uint8_t)registration->shift);
+    put_u8(keys, (registration->needs_flush ? FLAG_NEEDS_FLUSH : 0) |
                      (memory->pin ? FLAG_NEEDS_FLUSH | FLAG_IS_REMAPPABLE : 0) |
-                     (attachment->adapters ? FLAG_IS_DIRECT : 0) |
+                     (registration->adapters ? FLAG_IS_DIRECT : 0) |
                      (has_buffers(verbs, memory) ? FLAG_HAS_BUFFERS : 0) |
                      (has_trailer ? FLAG_HAS_TRAILER : 0));
     for (size_t i = 0; i < verbs->adapter_count; i++) {
         const struct chunk *chunks = region_chunks(verbs, memory, i);
-        put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->place));
+        put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->location));
         put_u8(keys, chunks && !memory->is_remapped);
-        for (size_t k = 0; k < attachment->chunk_count; k++)
+        for (size_t k = 0; k < registration->chunk_count; k++)
             put_u32(keys, chunks ? chunks[k].rkey : 0);
     }
     if (!has_trailer)
         return;
     for (size_t i = 0; i < verbs->adapter_count; i++) {
         const struct chunk *chunks = region_chunks(verbs, memory, i);
-        put_u32(keys, chunks ? chunks[attachment->chunk_count].rkey : 0);
+        put_u32(keys, chunks ? chunks[registration->chunk_count].rkey : 0);
     }
-    put_u64(keys, (uintptr_t)attachment->readable_word);
+    put_u64(keys, (uintptr_t)registration->readable_word);
     put_u32(keys, reopenings);
     put_u8(keys, (uint8_t)verbs->adapter_count);
 }
@@ -110,16 +112,16 @@ void fresh_keys_write(struct verbs *verbs, size_t adapter, struct writer *blob)
     struct writer table = {0};
     pthread_mutex_lock(&verbs->lock);
     if (reopened_at)
-        LIST_EACH (attachment, &verbs->attachments, struct attachment, node) {
-            const struct memory *memory = attachment->memory;
+        LIST_EACH (registration, &verbs->registrations, struct registration, node) {
+            const struct memory *memory = registration->memory;
             const struct chunk *chunks = region_chunks(verbs, memory, adapter);
-            size_t size = (attachment->chunk_count + 1) * sizeof(uint32_t);
+            size_t size = (registration->chunk_count + 1) * sizeof(uint32_t);
             if (!chunks || !(memory->access & (PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE)) ||
                 table.length + size > MAX_FRESH_BYTES)
                 continue;
             put_u64(&table, (uintptr_t)memory->address);
             put_u32(&table, (uint32_t)size);
-            for (size_t i = 0; i <= attachment->chunk_count; i++)
+            for (size_t i = 0; i <= registration->chunk_count; i++)
                 put_u32(&table, chunks[i].rkey);
         }
     pthread_mutex_unlock(&verbs->lock);

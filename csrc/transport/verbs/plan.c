@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_VARIANTS 6
+#define MAX_CHOICES 6
 #define MAX_LANES 16
 
 /* A NIC as its offer describes it. */
@@ -30,7 +30,7 @@ struct gid_pair {
 };
 
 struct nic_pair {
-    unsigned order, local, remote, lanes, variants;
+    unsigned order, local, remote, lanes, choices;
 };
 
 static void describe(struct verbs *verbs, size_t adapter, struct end *end)
@@ -91,7 +91,7 @@ static unsigned pair_gids(const struct end *local, const struct end *remote,
                 count++;
             }
     qsort(pairs, count, sizeof *pairs, by_order);
-    return MIN(count, MAX_VARIANTS);
+    return MIN(count, MAX_CHOICES);
 }
 
 /* On a fabric of separate rails, a NIC's partner is on its subnet, or has its name or its place. */
@@ -109,15 +109,15 @@ static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, stru
             if (remote->link_layer != local.link_layer)
                 continue;
             struct gid_pair gids[MAX_CANDIDATES * MAX_CANDIDATES];
-            unsigned variants = pair_gids(&local, remote, gids);
-            unsigned doubt = variants ? !gid_same_subnet(gids[0].local, gids[0].remote) : 2;
+            unsigned choices = pair_gids(&local, remote, gids);
+            unsigned doubt = choices ? !gid_same_subnet(gids[0].local, gids[0].remote) : 2;
             unsigned renamed = strcmp(local.name, remote->name) != 0;
             pairs[count++] = (struct nic_pair){
                 .order = doubt << 24 | renamed << 16 | (k + around - i) % around << 8 | i,
                 .local = i,
                 .remote = k,
                 .lanes = MAX(local.lanes, remote->lanes),
-                .variants = variants * (unsigned)pkey_count + 1, /* see plan_dial() */
+                .choices = choices * (unsigned)pkey_count + 1, /* see plan_connect() */
             };
         }
     }
@@ -138,7 +138,7 @@ static pyxfer_status list_paths(struct verbs *verbs, struct verbs_plan *plan, st
     for (const struct nic_pair *pair = pairs; paths && pair < pairs + pair_count; pair++)
         for (unsigned lane = 0; lane < pair->lanes && plan->plan.count < count; lane++) {
             struct path *path = &paths[plan->plan.count++];
-            *path = (struct path){pair->local, pair->remote, lane, pair->variants, "", ""};
+            *path = (struct path){pair->local, pair->remote, lane, pair->choices, "", ""};
             text_copy(path->local_name, MAX_END_NAME, verbs->adapters[pair->local].nic->name);
             text_copy(path->remote_name, MAX_END_NAME, plan->ends[pair->remote].name);
         }
@@ -150,10 +150,10 @@ static pyxfer_status list_paths(struct verbs *verbs, struct verbs_plan *plan, st
 }
 
 pyxfer_status plan_make(struct transport *transport, struct bytes offer,
-                        const struct sockaddr_storage *dialled, struct plan **made,
+                        const struct sockaddr_storage *reached, struct plan **made,
                         struct error *error)
 {
-    (void)dialled;
+    (void)reached;
     struct reader reader = reader_of(offer);
     size_t count = get_u8(&reader);
     struct verbs_plan *plan = calloc(1, sizeof *plan + count * sizeof *plan->ends);
@@ -184,24 +184,26 @@ unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t 
 {
     struct verbs *verbs = verbs_of(transport);
     const struct path *path = &plan->paths[index];
-    enum distance here = adapter_distance(verbs, &verbs->adapters[path->local_end], &local->place);
-    struct remote_keys there =
-        keys_read(remote->keys[transport->context.slot], remote->length, path->remote_end);
+    enum distance here =
+        adapter_distance(verbs, &verbs->adapters[path->local_end], &local->location);
+    struct remote_keys there = keys_read(remote->keys[transport->context.transport_index],
+                                         remote->length, path->remote_end);
     if (here == DISTANCE_NEVER || there.distance == DISTANCE_NEVER)
         return COST_IMPOSSIBLE;
     /* Host memory that no NIC has registered takes the ring on every rail alike. */
-    const struct attachment *attachment = local->attachments[transport->context.slot];
+    const struct registration *registration =
+        local->registrations[transport->context.transport_index];
     bool here_matters =
-        local->place.kind != PYXFER_HOST_MEMORY || (attachment && attachment->adapters);
-    bool there_matters = remote->place.kind != PYXFER_HOST_MEMORY || there.is_direct;
+        local->location.kind != PYXFER_HOST_MEMORY || (registration && registration->adapters);
+    bool there_matters = remote->location.kind != PYXFER_HOST_MEMORY || there.is_direct;
     bool staged = (here_matters && !region_chunks(verbs, local, path->local_end)) ||
                   (there_matters && !there.rkeys);
     /* The 1 leaves a tie to staging that needs no network. */
     return (staged ? COST_STAGED : COST_RDMA) + 10 * (1 + here + there.distance);
 }
 
-pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, size_t index,
-                        unsigned variant, struct pipe **pipe, struct error *error)
+pyxfer_status plan_connect(struct transport *transport, const struct plan *plan, size_t index,
+                           unsigned choice, struct connection **base, struct error *error)
 {
     struct verbs *verbs = verbs_of(transport);
     const struct path *path = &plan->paths[index];
@@ -217,10 +219,10 @@ pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, si
                          local.name, local.gid_count ? gid_kind_name(local.gids) : "no GID",
                          remote->name, remote->gid_count ? gid_kind_name(remote->gids) : "no GID");
     /* The last try is the best GIDs again, with packets that fit any Ethernet switch. */
-    bool small = variant && variant + 1 == path->variants;
+    bool small = choice && choice + 1 == path->choices;
     struct pkey pkeys[MAX_PKEYS];
     size_t pkey_count = adapter_pkeys(verbs, &verbs->adapters[path->local_end], pkeys);
-    size_t choice = small ? 0 : variant;
+    choice = small ? 0 : choice;
     const struct gid_pair *pair = &pairs[choice / pkey_count % count];
     struct endpoint here = {.adapter = (uint8_t)path->local_end,
                             .gid = *pair->local,
@@ -229,6 +231,6 @@ pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, si
                             .ring_bytes = FULL_RING_BYTES};
     struct endpoint there = {.adapter = (uint8_t)path->remote_end, .gid = *pair->remote};
     text_copy(there.name, sizeof there.name, remote->name);
-    return connection_dial(verbs, &here, &there, plan->peer_features & FEATURE_RDMA_EXTENSIONS,
-                           pipe, error);
+    return connection_start(verbs, &here, &there, plan->peer_features & FEATURE_RDMA_EXTENSIONS,
+                            base, error);
 }

@@ -17,13 +17,13 @@ static const struct queue_sizes {
     uint32_t inlined;
 } large_queues = {1024, MAX_RECEIVE_DEPTH, MAX_GATHER, 128}, small_queues = {128, MIN_DEPTH, 4, 60};
 
-static size_t rings_size(const struct connection *connection)
+static size_t rings_size(const struct verbs_connection *connection)
 {
     return 2 * (size_t)connection->local.ring_bytes;
 }
 
 /* Returns 0 or an errno. */
-static int make_rings(struct connection *connection)
+static int make_rings(struct verbs_connection *connection)
 {
     size_t size = rings_size(connection);
     char *rings = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -48,7 +48,7 @@ static uint32_t within(int limit, int least, int most)
 }
 
 /* Returns 0 or an errno. */
-static int make_queues(struct connection *connection)
+static int make_queues(struct verbs_connection *connection)
 {
     const struct library *ibv = &connection->verbs->ibv;
     const struct adapter *adapter = connection->adapter;
@@ -86,7 +86,7 @@ static int make_queues(struct connection *connection)
     return 0;
 }
 
-pyxfer_status queue_pair_open(struct connection *connection, struct error *error)
+pyxfer_status queue_pair_open(struct verbs_connection *connection, struct error *error)
 {
     const struct settings *settings = connection->verbs->transport.context.settings;
     const struct library *ibv = &connection->verbs->ibv;
@@ -134,7 +134,7 @@ pyxfer_status queue_pair_open(struct connection *connection, struct error *error
     return errno ? error_from_errno(error, "it takes no receive requests") : PYXFER_OK;
 }
 
-void queue_pair_agree(struct connection *connection)
+void queue_pair_agree(struct verbs_connection *connection)
 {
     const struct settings *settings = connection->verbs->transport.context.settings;
     const struct endpoint *local = &connection->local, *remote = &connection->remote;
@@ -169,7 +169,7 @@ void queue_pair_agree(struct connection *connection)
            sizeof remote->gid.address);
 }
 
-int queue_pair_connect(struct connection *connection)
+int queue_pair_connect(struct verbs_connection *connection)
 {
     const struct library *ibv = &connection->verbs->ibv;
     struct ibv_qp_attr attributes = connection->attributes;
@@ -186,13 +186,13 @@ int queue_pair_connect(struct connection *connection)
                               IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-void queue_pair_stop(struct connection *connection)
+void queue_pair_stop(struct verbs_connection *connection)
 {
     struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
     connection->verbs->ibv.modify_qp(connection->qp, &attributes, IBV_QP_STATE);
 }
 
-void queue_pair_destroy(struct connection *connection)
+void queue_pair_destroy(struct verbs_connection *connection)
 {
     if (connection->qp && !connection->is_stopped)
         queue_pair_stop(connection);
@@ -200,7 +200,7 @@ void queue_pair_destroy(struct connection *connection)
         connection->verbs->ibv.destroy_qp(connection->qp);
 }
 
-void queue_pair_free_queues(struct connection *connection)
+void queue_pair_free_queues(struct verbs_connection *connection)
 {
     const struct library *ibv = &connection->verbs->ibv;
     if (connection->cq)

@@ -51,7 +51,7 @@ void setup_finish(struct verbs *verbs)
     pthread_mutex_unlock(&setup->lock);
 }
 
-static enum step next_step(const struct connection *connection)
+static enum step next_step(const struct verbs_connection *connection)
 {
     if (connection->is_closing)
         return STEP_DESTROY;
@@ -64,7 +64,7 @@ static enum step next_step(const struct connection *connection)
 }
 
 /* Under the lock. */
-static void queue_next_step(struct connection *connection)
+static void queue_next_step(struct verbs_connection *connection)
 {
     if (connection->step || !(connection->step = next_step(connection)))
         return;
@@ -82,7 +82,7 @@ static void queue_next_step(struct connection *connection)
     queue->verbs->setup.references++;
 }
 
-static void explain_refusal(struct connection *connection, int number)
+static void explain_refusal(struct verbs_connection *connection, int number)
 {
     const struct endpoint *remote = &connection->remote;
     char address[GID_TEXT_SIZE];
@@ -97,12 +97,12 @@ static void explain_refusal(struct connection *connection, int number)
                   remote->name, address);
 }
 
-static void fail(struct connection *connection, const char *reason)
+static void fail(struct verbs_connection *connection, const char *reason)
 {
     atomic_compare_exchange_strong(&connection->failure, &(const char *){NULL}, reason);
 }
 
-static void destroy(struct connection *connection)
+static void destroy(struct verbs_connection *connection)
 {
     struct setup *setup = &connection->verbs->setup;
     queue_pair_destroy(connection);
@@ -120,7 +120,7 @@ static void destroy(struct connection *connection)
 }
 
 /* Under the lock, which it gives up meanwhile. */
-static void run_step(struct connection *connection)
+static void run_step(struct verbs_connection *connection)
 {
     pthread_mutex_t *lock = &connection->verbs->setup.lock;
     enum step step =
@@ -135,7 +135,7 @@ static void run_step(struct connection *connection)
         queue_pair_stop(connection);
     else if (step == STEP_DESTROY)
         destroy(connection);
-    if (step == STEP_MAKE && !failure && !connection->dials)
+    if (step == STEP_MAKE && !failure && !connection->connects)
         queue_pair_agree(connection);
     pthread_mutex_lock(lock);
     if (step == STEP_DESTROY)
@@ -145,7 +145,7 @@ static void run_step(struct connection *connection)
         connection->is_made = !failure;
         connection->making_time = clock_now() - connection->created;
     } else if (step == STEP_CONNECT) {
-        if (!failure && connection->dials && !connection->is_closing)
+        if (!failure && connection->connects && !connection->is_closing)
             failure = connection_probe(connection);
         if (failure)
             explain_refusal(connection, failure);
@@ -165,7 +165,7 @@ static void serve_unattended(struct setup *setup)
         struct step_queue *queue = &setup->queues[i++];
         if (queue->threads || list_empty(&queue->waiting))
             continue;
-        run_step(CONTAINER_OF(list_pop(&queue->waiting), struct connection, queue_node));
+        run_step(CONTAINER_OF(list_pop(&queue->waiting), struct verbs_connection, queue_node));
         i = 0;
     }
 }
@@ -182,7 +182,7 @@ static void *run_queue(void *argument)
     struct verbs *verbs = queue->verbs;
     pthread_mutex_lock(&verbs->setup.lock);
     while (!list_empty(&queue->waiting))
-        run_step(CONTAINER_OF(list_pop(&queue->waiting), struct connection, queue_node));
+        run_step(CONTAINER_OF(list_pop(&queue->waiting), struct verbs_connection, queue_node));
     queue->threads--;
     serve_unattended(&verbs->setup);
     pthread_cond_broadcast(&verbs->setup.changed);
@@ -191,7 +191,7 @@ static void *run_queue(void *argument)
 }
 
 /* Under the lock. */
-static pyxfer_status enlist(struct connection *connection, struct error *error)
+static pyxfer_status enlist(struct verbs_connection *connection, struct error *error)
 {
     struct setup *setup = &connection->verbs->setup;
     size_t most = (size_t)connection->verbs->transport.context.settings->rdma_max_queue_pairs;
@@ -210,17 +210,17 @@ static pyxfer_status enlist(struct connection *connection, struct error *error)
     return PYXFER_OK;
 }
 
-struct connection *connection_new(struct verbs *verbs, const struct endpoint *local,
-                                  bool is_extended, struct error *error)
+struct verbs_connection *connection_new(struct verbs *verbs, const struct endpoint *local,
+                                        bool is_extended, struct error *error)
 {
-    struct connection *connection = malloc(sizeof *connection);
+    struct verbs_connection *connection = malloc(sizeof *connection);
     if (!connection) {
         error_no_memory(error);
         return NULL;
     }
     struct adapter *adapter = &verbs->adapters[local->adapter];
-    *connection = (struct connection){
-        .pipe = {.numa_node = adapter->nic->position.numa_node, .probe_from = NEVER},
+    *connection = (struct verbs_connection){
+        .base = {.numa_node = adapter->nic->position.numa_node, .probe_from = NEVER},
         .verbs = verbs,
         .adapter = adapter,
         .local = *local,
@@ -228,7 +228,7 @@ struct connection *connection_new(struct verbs *verbs, const struct endpoint *lo
         .created = clock_now(),
     };
     text_copy(connection->local.name, MAX_END_NAME, adapter->nic->name);
-    text_copy(connection->pipe.local_name, MAX_END_NAME, adapter->nic->name);
+    text_copy(connection->base.local_name, MAX_END_NAME, adapter->nic->name);
     pthread_mutex_lock(&verbs->setup.lock);
     pyxfer_status status = enlist(connection, error);
     pthread_mutex_unlock(&verbs->setup.lock);
@@ -238,18 +238,18 @@ struct connection *connection_new(struct verbs *verbs, const struct endpoint *lo
     }
     if (connection->is_small && is_extended)
         connection->local.ring_bytes = SMALL_RING_BYTES;
-    /* This is the pipe's descriptor, and needs no firmware. */
+    /* This is the connection's descriptor, and needs no firmware. */
     connection->channel = verbs->ibv.create_comp_channel(adapter->context);
     if (!connection->channel || fcntl(connection->channel->fd, F_SETFL, O_NONBLOCK)) {
         error_from_errno(error, "%s cannot make a queue pair", connection->local.name);
-        connection_close_later(&connection->pipe, NULL, NULL);
+        connection_close_later(&connection->base, NULL, NULL);
         return NULL;
     }
-    connection->pipe.fd = connection->channel->fd;
+    connection->base.fd = connection->channel->fd;
     return connection;
 }
 
-void connection_advance(struct connection *connection, bool knows_peer)
+void connection_advance(struct verbs_connection *connection, bool knows_peer)
 {
     struct setup *setup = &connection->verbs->setup;
     pthread_mutex_lock(&setup->lock);
@@ -258,13 +258,13 @@ void connection_advance(struct connection *connection, bool knows_peer)
     unlock(setup);
 }
 
-void connection_close_later(struct pipe *pipe, void (*closed)(void *), void *argument)
+void connection_close_later(struct connection *base, void (*closed)(void *), void *argument)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     struct setup *setup = &connection->verbs->setup;
     pthread_mutex_lock(&setup->lock);
     list_remove(&connection->node);
-    /* Until it is connected an answerer has told nobody of its queue pair, and a dialler has not
+    /* Until it is connected an answerer has told nobody of its queue pair, and a connector has not
      * sent the probe that the peer waits for. So no packet can come, however long the step takes.
      */
     bool is_unreachable = connection->step == STEP_MAKE || connection->step == STEP_CONNECT;
@@ -282,21 +282,21 @@ static void post_semaphore(void *semaphore)
     sem_post(semaphore);
 }
 
-void connection_close(struct pipe *pipe)
+void connection_close(struct connection *base)
 {
     sem_t closed;
     sem_init(&closed, 0, 0);
-    connection_close_later(pipe, post_semaphore, &closed);
+    connection_close_later(base, post_semaphore, &closed);
     while (sem_wait(&closed))
         continue;
     sem_destroy(&closed);
 }
 
 void connections_break(struct verbs *verbs, const struct adapter *adapter,
-                       const struct connection *only, const char *reason)
+                       const struct verbs_connection *only, const char *reason)
 {
     pthread_mutex_lock(&verbs->setup.lock);
-    LIST_EACH (connection, &verbs->setup.connections, struct connection, node)
+    LIST_EACH (connection, &verbs->setup.connections, struct verbs_connection, node)
         if (connection == only || connection->adapter == adapter) {
             fail(connection, reason);
             queue_next_step(connection);

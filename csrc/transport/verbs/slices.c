@@ -15,24 +15,25 @@
 struct keys {
     const struct iovec *end;
     uint64_t local_address, remote_address;
-    const struct attachment *local;
+    const struct registration *local;
     const struct chunk *chunks;
     struct remote_keys remote;
 };
 
-static struct keys keys_of(const struct connection *connection, const struct pieces *pieces,
+static struct keys keys_of(const struct verbs_connection *connection, const struct pieces *pieces,
                            size_t group)
 {
-    unsigned slot = connection->verbs->transport.context.slot;
+    unsigned transport_index = connection->verbs->transport.context.transport_index;
     const struct memory *local = pieces->local.groups[group].memory;
     const struct remote_memory *remote = pieces->remotes[group];
     struct keys keys = {
         .end = pieces->local.groups[group].end,
         .local_address = (uintptr_t)local->address,
         .remote_address = remote->address,
-        .local = local->attachments[slot],
+        .local = local->registrations[transport_index],
         .chunks = region_chunks(connection->verbs, local, connection->local.adapter),
-        .remote = keys_read(remote->keys[slot], remote->length, connection->remote.adapter),
+        .remote =
+            keys_read(remote->keys[transport_index], remote->length, connection->remote.adapter),
     };
     fresh_keys_apply(&connection->fresh_keys, remote, &keys.remote);
     return keys;
@@ -48,7 +49,7 @@ static uint32_t rkey_at(const struct remote_keys *keys, uint64_t offset)
 /* A NIC may acknowledge a write that is still on its way over PCIe. A read cannot pass it, so a
  * slice of writes ends with one, from the same memory. Where a peer gives nothing to read, a read
  * of no bytes needs no key, and at least follows the writes through its NIC. */
-static void build_read_back(const struct connection *connection, const struct pieces *pieces,
+static void build_read_back(const struct verbs_connection *connection, const struct pieces *pieces,
                             struct ibv_send_wr *request, struct ibv_sge *entry)
 {
     struct keys keys = keys_of(connection, pieces, pieces->group_count - 1);
@@ -66,7 +67,7 @@ static void build_read_back(const struct connection *connection, const struct pi
     request->wr.rdma.rkey = from.rkey;
 }
 
-static bool is_better_packed(const struct connection *connection, const struct pieces *pieces)
+static bool is_better_packed(const struct verbs_connection *connection, const struct pieces *pieces)
 {
     const struct spans *spans = &pieces->local;
     size_t threshold = (size_t)connection->verbs->transport.context.settings->rdma_pack_below;
@@ -76,13 +77,13 @@ static bool is_better_packed(const struct connection *connection, const struct p
 }
 
 /* Whether the NIC is to move these pieces itself. */
-static bool begin_slice(struct connection *connection, struct pieces *pieces)
+static bool begin_slice(struct verbs_connection *connection, struct pieces *pieces)
 {
     if (!pieces->local.count)
         return false;
-    pieces->has_buffers = pieces->local.on_device &&
-                          keys_of(connection, pieces, 0).remote.has_buffers &&
-                          buffers_find(&connection->pipe, pieces->local.groups->memory->place.uuid);
+    pieces->has_buffers =
+        pieces->local.on_device && keys_of(connection, pieces, 0).remote.has_buffers &&
+        buffers_find(&connection->base, pieces->local.groups->memory->location.uuid);
     if (is_better_packed(connection, pieces))
         return false;
     pieces->needs_flush = pieces->needs_local_flush = pieces->is_pinned = false;
@@ -107,7 +108,7 @@ static uint64_t to_chunk_end(uint64_t offset, unsigned shift)
 
 /* Turns pieces into at most `most` requests, from the cursor on, and returns how many. Pieces that
  * are neighbours at the far end share a request. */
-static uint32_t build_requests(struct connection *connection, const struct pieces *pieces,
+static uint32_t build_requests(struct verbs_connection *connection, const struct pieces *pieces,
                                struct ibv_send_wr *requests, struct ibv_sge *entry, uint32_t most)
 {
     const int opcode = pieces->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
@@ -165,9 +166,9 @@ static uint32_t build_requests(struct connection *connection, const struct piece
     return count;
 }
 
-enum posting slices_post(struct pipe *pipe, struct pieces *pieces)
+enum posting slices_post(struct connection *base, struct pieces *pieces)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (!connection->cursor.started && !begin_slice(connection, pieces))
         return POST_DECLINED;
     struct ibv_send_wr requests[DOORBELL_BATCH + 1];
@@ -195,9 +196,9 @@ enum posting slices_post(struct pipe *pipe, struct pieces *pieces)
     return POST_DONE;
 }
 
-int slices_reap(struct pipe *pipe)
+int slices_reap(struct connection *base)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (connection->slices_done != connection->slices_posted && connection_poll(connection))
         return -1;
     uint32_t count = connection->slices_done - connection->slices_reaped;

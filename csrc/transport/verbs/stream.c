@@ -20,50 +20,50 @@ _Static_assert(MAX_CHUNK <= UINT16_MAX && FULL_RING_BYTES / CREDIT_UNIT <= UINT1
                "an immediate");
 _Static_assert(STREAM_RESERVE + SIGNAL_EVERY < MIN_DEPTH, "a slice always finds room");
 
-static size_t ring_offset(const struct connection *connection, uint64_t position)
+static size_t ring_offset(const struct verbs_connection *connection, uint64_t position)
 {
     return position & (connection->ring_bytes - 1);
 }
 
 /* From a position to the next that no write crosses. */
-static size_t to_chunk_end(const struct connection *connection, uint64_t position)
+static size_t to_chunk_end(const struct verbs_connection *connection, uint64_t position)
 {
     size_t chunk = MIN(MAX_CHUNK, connection->ring_bytes / 2);
     return chunk - (position & (chunk - 1));
 }
 
-static const struct ibv_context_ops *calls(const struct connection *connection)
+static const struct ibv_context_ops *calls(const struct verbs_connection *connection)
 {
     return &connection->adapter->context->ops;
 }
 
-static int give_up(struct connection *connection, const char *reason)
+static int give_up(struct verbs_connection *connection, const char *reason)
 {
-    error_set(&connection->pipe.error, PYXFER_DEVICE_ERROR, "%s: %s", connection->local.name,
+    error_set(&connection->base.error, PYXFER_DEVICE_ERROR, "%s: %s", connection->local.name,
               reason);
     return -1;
 }
 
-int connection_check(struct connection *connection)
+int connection_check(struct verbs_connection *connection)
 {
     const char *failure = atomic_load_explicit(&connection->failure, memory_order_acquire);
     if (!failure)
         return 0;
     give_up(connection, failure);
     if (failure == connection->refusal.message)
-        connection->pipe.error.status = connection->refusal.status;
+        connection->base.error.status = connection->refusal.status;
     return -1;
 }
 
-static int report_errno(struct connection *connection, int number)
+static int report_errno(struct verbs_connection *connection, int number)
 {
     errno = number;
     if (!connection_check(connection))
-        error_from_errno(&connection->pipe.error, "%s refused a request", connection->local.name);
+        error_from_errno(&connection->base.error, "%s refused a request", connection->local.name);
     return -1;
 }
 
-static const char *explain_status(const struct connection *connection, int status)
+static const char *explain_status(const struct verbs_connection *connection, int status)
 {
     switch (status) {
     case IBV_WC_RETRY_EXC_ERR:
@@ -95,17 +95,17 @@ static const char *explain_status(const struct connection *connection, int statu
     }
 }
 
-static int report_completion(struct connection *connection, const struct ibv_wc *completion)
+static int report_completion(struct verbs_connection *connection, const struct ibv_wc *completion)
 {
     if (!connection_check(connection))
-        error_set(&connection->pipe.error, PYXFER_DEVICE_ERROR,
+        error_set(&connection->base.error, PYXFER_DEVICE_ERROR,
                   "%s: %s (status %d, vendor code %#x)", connection->local.name,
                   explain_status(connection, completion->status), completion->status,
                   completion->vendor_err);
     return -1;
 }
 
-int connection_post_receives(struct connection *connection, uint32_t count)
+int connection_post_receives(struct verbs_connection *connection, uint32_t count)
 {
     struct ibv_recv_wr requests[MAX_RECEIVE_DEPTH], *refused = NULL;
     for (uint32_t i = 0; i < count; i++)
@@ -113,7 +113,7 @@ int connection_post_receives(struct connection *connection, uint32_t count)
     return calls(connection)->post_recv(connection->qp, requests, &refused);
 }
 
-int connection_probe(struct connection *connection)
+int connection_probe(struct verbs_connection *connection)
 {
     struct ibv_send_wr *refused = NULL,
                        request = {
@@ -130,7 +130,7 @@ int connection_probe(struct connection *connection)
     return calls(connection)->post_send(connection->qp, &request, &refused);
 }
 
-int connection_post(struct connection *connection, struct ibv_send_wr *last, uint32_t count,
+int connection_post(struct verbs_connection *connection, struct ibv_send_wr *last, uint32_t count,
                     bool signal)
 {
     connection->posted += count;
@@ -146,7 +146,7 @@ int connection_post(struct connection *connection, struct ibv_send_wr *last, uin
 }
 
 /* Sends what has been written, if `bytes`, and the credit that is due. */
-static int push(struct connection *connection, bool bytes)
+static int push(struct verbs_connection *connection, bool bytes)
 {
     while (connection->open &&
            ((bytes && connection->sent < connection->written) ||
@@ -179,7 +179,7 @@ static int push(struct connection *connection, bool bytes)
     return 0;
 }
 
-static int complete(struct connection *connection, const struct ibv_wc *completion)
+static int complete(struct verbs_connection *connection, const struct ibv_wc *completion)
 {
     if (completion->status != IBV_WC_SUCCESS)
         return report_completion(connection, completion);
@@ -200,7 +200,7 @@ static int complete(struct connection *connection, const struct ibv_wc *completi
     return 0;
 }
 
-int connection_poll(struct connection *connection)
+int connection_poll(struct verbs_connection *connection)
 {
     if (!connection->is_usable)
         return connection_check(connection);
@@ -223,15 +223,15 @@ int connection_poll(struct connection *connection)
     return connection_check(connection) || push(connection, false) ? -1 : 0;
 }
 
-static size_t ring_room(const struct connection *connection)
+static size_t ring_room(const struct verbs_connection *connection)
 {
     return connection->open ? connection->ring_bytes - (connection->written - connection->freed)
                             : 0;
 }
 
-ssize_t stream_send(struct pipe *pipe, struct spans *spans)
+ssize_t stream_send(struct connection *base, struct spans *spans)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (ring_room(connection) < spans->bytes && connection_poll(connection))
         return -1;
     size_t total = MIN(spans->bytes, ring_room(connection));
@@ -251,9 +251,9 @@ ssize_t stream_send(struct pipe *pipe, struct spans *spans)
     return (ssize_t)total;
 }
 
-int stream_flush(struct pipe *pipe)
+int stream_flush(struct connection *base)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (!connection->is_usable)
         return 1;
     if ((!connection_free_requests(connection) && connection_poll(connection)) ||
@@ -262,9 +262,9 @@ int stream_flush(struct pipe *pipe)
     return connection->sent == connection->written;
 }
 
-ssize_t stream_receive(struct pipe *pipe, struct spans *spans)
+ssize_t stream_receive(struct connection *base, struct spans *spans)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (connection->arrived == connection->consumed && connection_poll(connection))
         return -1;
     size_t total = MIN(spans->bytes, connection->arrived - connection->consumed);
@@ -279,9 +279,9 @@ ssize_t stream_receive(struct pipe *pipe, struct spans *spans)
     return (ssize_t)total;
 }
 
-int stream_sleep(struct pipe *pipe, bool sending)
+int stream_sleep(struct connection *base, bool sending)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     if (!connection->is_usable)
         return EPOLLIN;
     int failure = connection->armed ? 0 : calls(connection)->req_notify_cq(connection->cq, 0);
@@ -298,9 +298,9 @@ int stream_sleep(struct pipe *pipe, bool sending)
     return has_work ? 0 : EPOLLIN;
 }
 
-int stream_wake(struct pipe *pipe, bool signalled)
+int stream_wake(struct connection *base, bool signalled)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     const struct library *ibv = &connection->verbs->ibv;
     struct ibv_cq *cq = NULL;
     void *context = NULL;
@@ -315,11 +315,11 @@ int stream_wake(struct pipe *pipe, bool signalled)
 
 /* Only a signalled request shows that the far NIC answers, so see that one is outstanding. A write
  * of no bytes costs the peer nothing. */
-void stream_sample(struct pipe *pipe, struct pipe_sample *sample)
+void stream_sample(struct connection *base, struct connection_sample *sample)
 {
-    struct connection *connection = connection_of(pipe);
+    struct verbs_connection *connection = connection_of(base);
     bool is_first = !sample->path;
-    sample->path = pipe_path(connection->local.name, connection->remote.name);
+    sample->path = connection_path(connection->local.name, connection->remote.name);
     sample->acknowledgements = connection->retired + connection->arrived;
     sample->is_waiting = connection->signalled != connection->retired;
     if (is_first || sample->is_waiting || !connection->open ||

@@ -6,7 +6,8 @@
 #include <string.h>
 
 /* Over a queue pair that is connected to itself, on the caller's thread. */
-static enum verdict fetch_byte(struct connection *connection, const void *address, uint32_t key)
+static enum verdict fetch_byte(struct verbs_connection *connection, const void *address,
+                               uint32_t key)
 {
     if (queue_pair_open(connection, &connection->refusal))
         return VERDICT_UNCLEAR;
@@ -33,7 +34,7 @@ static enum verdict fetch_byte(struct connection *connection, const void *addres
 }
 
 /* Under the lock. The table has room for every GPU of a host; past that, its last row is reused. */
-static enum verdict *verdict_of(struct adapter *adapter, const struct place *gpu, bool by_dmabuf)
+static enum verdict *verdict_of(struct adapter *adapter, const struct location *gpu, bool by_dmabuf)
 {
     struct gpu_trial *trial = adapter->trials, *last = trial + LENGTH(adapter->trials) - 1;
     while (trial < last && trial->is_used && memcmp(trial->uuid, gpu->uuid, sizeof gpu->uuid) != 0)
@@ -45,7 +46,7 @@ static enum verdict *verdict_of(struct adapter *adapter, const struct place *gpu
     return &trial->verdicts[by_dmabuf];
 }
 
-enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct place *gpu,
+enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct location *gpu,
                           bool by_dmabuf)
 {
     pthread_mutex_lock(&verbs->lock);
@@ -60,7 +61,7 @@ enum verdict trial_run(struct verbs *verbs, struct adapter *adapter, const struc
     struct gid gids[MAX_CANDIDATES];
     struct pkey pkeys[MAX_PKEYS];
     adapter_pkeys(verbs, adapter, pkeys);
-    struct connection *connection = NULL;
+    struct verbs_connection *connection = NULL;
     if (adapter_gids(verbs, adapter, gids)) {
         struct endpoint local = {.adapter = (uint8_t)(adapter - verbs->adapters),
                                  .gid = gids[0],
@@ -72,10 +73,10 @@ enum verdict trial_run(struct verbs *verbs, struct adapter *adapter, const struc
     enum verdict verdict = VERDICT_UNCLEAR;
     if (connection) {
         verdict = fetch_byte(connection, memory->address, key);
-        connection_close(&connection->pipe);
+        connection_close(&connection->base);
     }
     pthread_mutex_lock(&verbs->lock);
-    *verdict_of(adapter, &memory->place, by_dmabuf) = verdict;
+    *verdict_of(adapter, &memory->location, by_dmabuf) = verdict;
     pthread_mutex_unlock(&verbs->lock);
     return verdict;
 }

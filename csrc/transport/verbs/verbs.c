@@ -19,7 +19,7 @@ static struct verbs *verbs_new(void)
     pthread_mutex_init(&verbs->lock, NULL);
     pthread_mutex_init(&verbs->preparing, NULL);
     pthread_rwlock_init(&verbs->registering, NULL);
-    list_init(&verbs->attachments);
+    list_init(&verbs->registrations);
     setup_init(verbs);
     verbs->events_fd = -1;
     verbs->setup.references = 1;
@@ -123,11 +123,11 @@ static void verbs_close(struct transport *transport)
     verbs_release(verbs_of(transport));
 }
 
-static pyxfer_status verbs_attach(struct transport *transport, struct memory *memory,
-                                  struct error *error)
+static pyxfer_status verbs_register(struct transport *transport, struct memory *memory,
+                                    struct error *error)
 {
-    pyxfer_status status = region_attach(transport, memory, error);
-    if (!status && memory->place.kind != PYXFER_HOST_MEMORY)
+    pyxfer_status status = region_register(transport, memory, error);
+    if (!status && memory->location.kind != PYXFER_HOST_MEMORY)
         buffers_prepare(verbs_of(transport), memory);
     return status;
 }
@@ -177,12 +177,12 @@ const struct transport_ops verbs_transport = {
     .plan = plan_make,
     .forget = plan_forget,
     .cost = plan_cost,
-    .dial = plan_dial,
-    .attend = events_attend,
+    .connect = plan_connect,
+    .accept = events_attend,
     .answer = connection_answer,
-    .attach = verbs_attach,
-    .detach = region_detach,
-    .publish = keys_publish,
+    .register_memory = verbs_register,
+    .deregister_memory = region_deregister,
+    .pack_keys = keys_pack,
     .release_pages = region_release_pages,
     .explain = region_explain,
     .report = verbs_report,

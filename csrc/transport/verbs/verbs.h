@@ -67,9 +67,9 @@ struct verbs {
         char readable, sink; /* the ends of the reads that flush writes */
     } * words;
     int events_fd; /* an epoll set, as a NIC that is opened again has another descriptor */
-    /* The NICs' ports and trials, and `attachments`; never held over a system call. */
+    /* The NICs' ports and trials, and `registrations`; never held over a system call. */
     pthread_mutex_t lock;
-    struct list attachments;
+    struct list registrations;
     pthread_rwlock_t registering; /* shared by callers, and held alone to open a NIC again */
     _Atomic uint32_t reopenings;
 
@@ -104,29 +104,29 @@ size_t adapter_gids(struct verbs *verbs, const struct adapter *adapter,
 size_t adapter_pkeys(struct verbs *verbs, const struct adapter *adapter,
                      struct pkey pkeys[MAX_PKEYS]);
 enum distance adapter_distance(const struct verbs *verbs, const struct adapter *adapter,
-                               const struct place *place);
+                               const struct location *location);
 
 /* buffers.c */
 
-/* Gives the GPU of this attached memory its buffers, the first time. It may wait for the GPU. */
+/* Gives the GPU of this registered memory its buffers, the first time. It may wait for the GPU. */
 void buffers_prepare(struct verbs *verbs, const struct memory *memory);
 /* Once no queue pair is left. */
 void buffers_close(struct verbs *verbs);
 void buffers_report(const struct verbs *verbs, struct json *json);
-/* A bit for each adapter that has registered the buffers at a place. */
-uint64_t buffers_adapters(const struct verbs *verbs, const struct place *place);
+/* A bit for each adapter that has registered the buffers at a location. */
+uint64_t buffers_adapters(const struct verbs *verbs, const struct location *location);
 
 /* events.c */
 
 bool events_watch(struct verbs *verbs, struct adapter *adapter);
-pyxfer_status events_attend(struct transport *transport, int fd, struct pipe **pipe,
+pyxfer_status events_attend(struct transport *transport, int fd, struct connection **base,
                             struct error *error);
 /* Gives up on the NICs that have failed. */
 void events_finish(struct verbs *verbs);
 
 /* trial.c. A NIC is tried once for each GPU and method. */
 
-enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct place *gpu,
+enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct location *gpu,
                           bool by_dmabuf);
 /* Has the NIC fetch the memory's first byte by its local `key`, and waits for that. */
 enum verdict trial_run(struct verbs *verbs, struct adapter *adapter, const struct memory *memory,
@@ -149,13 +149,13 @@ pyxfer_status memlock_blame(int number, const char *need, struct error *error);
 
 void plan_offer(struct transport *transport, struct writer *offer);
 pyxfer_status plan_make(struct transport *transport, struct bytes offer,
-                        const struct sockaddr_storage *dialled, struct plan **plan,
+                        const struct sockaddr_storage *reached, struct plan **plan,
                         struct error *error);
 void plan_forget(struct plan *plan);
 unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t path,
                    const struct memory *local, const struct remote_memory *remote);
-pyxfer_status plan_dial(struct transport *transport, const struct plan *plan, size_t path,
-                        unsigned variant, struct pipe **pipe, struct error *error);
+pyxfer_status plan_connect(struct transport *transport, const struct plan *plan, size_t path,
+                           unsigned choice, struct connection **base, struct error *error);
 
 /* region.c */
 
@@ -173,7 +173,7 @@ struct chunk {
 };
 
 /* A region is registered in chunks of 2 to the power `shift` bytes. */
-struct attachment {
+struct registration {
     struct list node;
     const struct memory *memory;
     unsigned shift;
@@ -191,19 +191,20 @@ struct attachment {
 static inline const struct chunk *region_chunks(const struct verbs *verbs,
                                                 const struct memory *memory, size_t adapter)
 {
-    const struct attachment *attachment = memory->attachments[verbs->transport.context.slot];
-    return attachment && attachment->adapters >> adapter & 1
-               ? attachment->chunks + adapter * (attachment->chunk_count + 1)
+    const struct registration *registration =
+        memory->registrations[verbs->transport.context.transport_index];
+    return registration && registration->adapters >> adapter & 1
+               ? registration->chunks + adapter * (registration->chunk_count + 1)
                : NULL;
 }
 
-pyxfer_status region_attach(struct transport *transport, struct memory *memory,
-                            struct error *error);
+pyxfer_status region_register(struct transport *transport, struct memory *memory,
+                              struct error *error);
 /* For the engine's own memory, which no NIC need take. */
-pyxfer_status region_attach_own(struct verbs *verbs, struct memory *memory, struct error *error);
+pyxfer_status region_register_own(struct verbs *verbs, struct memory *memory, struct error *error);
 bool region_is_to_be_staged(const struct verbs *verbs); /* on a GPU, by the settings */
-pyxfer_status region_detach(struct transport *transport, struct memory *memory,
-                            struct error *error);
+pyxfer_status region_deregister(struct transport *transport, struct memory *memory,
+                                struct error *error);
 const char *region_explain(struct transport *transport, const struct memory *memory);
 void region_release_pages(struct transport *transport, struct memory *memory);
 /* Both are for every region on one adapter, with `registering` held alone. */
@@ -229,7 +230,7 @@ struct remote_keys {
     uint32_t reopenings; /* of the peer's NICs, when it told us of the region */
 };
 
-void keys_publish(struct transport *transport, const struct memory *memory, struct writer *keys);
+void keys_pack(struct transport *transport, const struct memory *memory, struct writer *keys);
 /* Keys that are absent or malformed read as a region that no NIC has registered. */
 struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter);
 

@@ -1,4 +1,5 @@
-/* Both ends of a CUDA IPC pipe in one process, on the driver double, with their insides open. */
+/* Both ends of a CUDA IPC connection in one process, on the driver double, with their insides open.
+ */
 #pragma once
 
 #include "base/process.h"
@@ -20,7 +21,7 @@ static const struct transport_ops *const ops = &cuda_ipc_transport;
 static struct transport *transport;
 static struct ipc_home *home;
 static struct error failure;
-static struct pipe *sender, *receiver;
+static struct connection *sender, *receiver;
 static struct ipc_destination destination;
 static struct gpu_intake intake;
 static void *driver;
@@ -50,21 +51,21 @@ static struct memory make_region(const char *allocator)
     setenv("CUDA_DOUBLE_ALLOCATOR", allocator, 1);
     MUST(!(int)DRIVER_CALL(cuMemAlloc_v2)(&address, 2 * MIB));
     struct memory memory = {.address = address + REGION_BYTES, .length = REGION_BYTES};
-    MUST(!memory_locate(memory.address, memory.length, &memory.place, &failure));
-    MUST(!device_attach(intake.devices, &memory, &failure) &&
-         !ops->attach(transport, &memory, &failure));
+    MUST(!memory_locate(memory.address, memory.length, &memory.location, &failure));
+    MUST(!device_register(intake.devices, &memory, &failure) &&
+         !ops->register_memory(transport, &memory, &failure));
     return memory;
 }
 
-static ssize_t move_host(struct pipe *pipe, struct iovec span, bool filler)
+static ssize_t move_host(struct connection *connection, struct iovec span, bool is_padding)
 {
     struct spans spans = spans_of(&span);
-    spans.filler = filler;
-    ssize_t moved = (pipe == sender ? ipc_send : ipc_receive)(pipe, &spans);
-    return pipe == sender && moved >= 0 && ipc_flush(pipe) < 0 ? -1 : moved;
+    spans.is_padding = is_padding;
+    ssize_t moved = (connection == sender ? ipc_send : ipc_receive)(connection, &spans);
+    return connection == sender && moved >= 0 && ipc_flush(connection) < 0 ? -1 : moved;
 }
 
-/* Sends a frame of one byte, and then a piece. Returns false if the pipe has failed. */
+/* Sends a frame of one byte, and then a piece. Returns false if the connection has failed. */
 static bool send_piece(const struct memory *memory, uint64_t offset, uint32_t length)
 {
     struct piece_run run = piece_at(memory, offset, length);
@@ -99,31 +100,31 @@ static ssize_t receive_piece(const struct memory *memory, uint32_t length)
     return intake.pieces.bytes && received < 0 ? -1 : received;
 }
 
-static struct ipc_peer *peer_of(struct pipe *pipe)
+static struct ipc_peer *peer_of(struct connection *connection)
 {
-    return ipc_of(pipe)->peer;
+    return ipc_of(connection)->peer;
 }
 
 /* With `pid` 0 they act as if in two processes. */
-static void open_pipes(bool keeps_mappings, pid_t pid)
+static void open_connections(bool keeps_mappings, pid_t pid)
 {
     char byte = 0;
     int listener = -1;
     destination = (struct ipc_destination){.keeps_mappings = keeps_mappings};
     MUST(!rendezvous_listen(destination.name, &listener, &failure));
-    MUST(!ipc_dial(home, &destination, &sender, &failure));
+    MUST(!ipc_connect(home, &destination, &sender, &failure));
     MUST(!ipc_accept(home, listener, &receiver, &failure) && receiver);
     socket_close(listener);
     MUST(move_host(sender, (struct iovec){&byte, 1}, false) == 1);
     MUST(move_host(receiver, (struct iovec){&byte, 1}, false) == 1);
-    struct ipc_pipe *acceptor = ipc_of(receiver);
-    acceptor->peer = ipc_peer_open(home, ring_take_parcel(acceptor->ring), pid, acceptor->token,
+    struct ipc_connection *acceptor = ipc_of(receiver);
+    acceptor->peer = ipc_peer_open(home, ring_take_passed_fd(acceptor->ring), pid, acceptor->token,
                                    false, &failure);
     peer_of(sender)->pid = pid;
     MUST(!ipc_admit(receiver));
 }
 
-static void close_pipes(void)
+static void close_connections(void)
 {
     receiver->ops->close(receiver);
     sender->ops->close(sender);

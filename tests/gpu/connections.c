@@ -1,7 +1,7 @@
-/* Sends a CUDA IPC pipe what no engine would, and prints what the receiving end made of it.
+/* Sends a CUDA IPC connection what no engine would, and prints what the receiving end made of it.
  * The arguments are "old" or "new" records and the name of a case, or samples in hexadecimal. With
  * none, it prints what a sender remembers of a refusal that it has not read when it closes. */
-#include "pipe_pair.h"
+#include "connection_pair.h"
 
 /* Exports a region as no engine would, and refers to its first 16 bytes. */
 static void forge_export(const char *name, const struct memory *from)
@@ -84,12 +84,12 @@ int main(int count, char **arguments)
     open_transport();
     struct memory from = make_region("default"), to = make_region("default");
     bool replays = count > 3;
-    open_pipes(count == 3 && !strcmp(arguments[1], "new"), replays ? getpid() : 0);
+    open_connections(count == 3 && !strcmp(arguments[1], "new"), replays ? getpid() : 0);
     /* Where this program speaks for the sender, the sender's thread must not listen. */
     if (count == 1) {
         MUST(!ipc_admit(sender));
         error_set(&receiver->error, PYXFER_DEVICE_ERROR, "refused");
-        close_pipes();
+        close_connections();
         puts(destination.refusal.error.message);
     } else if (replays) {
         replay(arguments + 1, &from, &to);

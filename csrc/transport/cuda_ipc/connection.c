@@ -15,17 +15,17 @@ void own_copy_drop(struct own_copy *own)
     copy_leave_line(&own->user);
 }
 
-static pid_t pid_of(const struct pipe *ring)
+static pid_t pid_of(const struct connection *ring)
 {
     struct ucred peer = {0};
     getsockopt(ring->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     return peer.pid;
 }
 
-/* The dialler hands over a socket with its first pipe, and later ones only name it. */
-static pyxfer_status find_peer(struct ipc_pipe *self, struct error *error)
+/* The connector hands over a socket with its first connection, and later ones only name it. */
+static pyxfer_status find_peer(struct ipc_connection *self, struct error *error)
 {
-    int socket = ring_take_parcel(self->ring);
+    int socket = ring_take_passed_fd(self->ring);
     if (socket >= 0)
         self->peer =
             ipc_peer_open(self->home, socket, pid_of(self->ring), self->token, false, error);
@@ -37,43 +37,43 @@ static pyxfer_status find_peer(struct ipc_pipe *self, struct error *error)
     return PYXFER_OK;
 }
 
-int ipc_admit(struct pipe *pipe)
+int ipc_admit(struct connection *connection)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
+    struct ipc_connection *self = ipc_of(connection);
     if (self->is_admitted)
         return 0;
-    if (!self->peer && find_peer(self, &pipe->error))
+    if (!self->peer && find_peer(self, &connection->error))
         return -1;
     self->peer->records_done = self->records_done;
-    self->is_admitted = !ipc_peer_add_pipe(self->peer, &pipe->error);
-    return self->is_admitted && ipc_flush(pipe) >= 0 ? 0 : -1;
+    self->is_admitted = !ipc_peer_add_connection(self->peer, &connection->error);
+    return self->is_admitted && ipc_flush(connection) >= 0 ? 0 : -1;
 }
 
-static int ipc_sleep(struct pipe *pipe, bool sending)
+static int ipc_sleep(struct connection *connection, bool sending)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
+    struct ipc_connection *self = ipc_of(connection);
     if (ipc_has_input(self))
         return 0;
     int events = self->ring->ops->sleep(self->ring, self->output.length || sending);
     return events < 0 ? ipc_ring_failed(self) : events;
 }
 
-static int ipc_wake(struct pipe *pipe, bool signalled)
+static int ipc_wake(struct connection *connection, bool signalled)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
+    struct ipc_connection *self = ipc_of(connection);
     return self->ring->ops->wake(self->ring, signalled) < 0 ? ipc_ring_failed(self) : 0;
 }
 
-static void ipc_close(struct pipe *pipe)
+static void ipc_close(struct connection *connection)
 {
-    struct ipc_pipe *self = ipc_of(pipe);
+    struct ipc_connection *self = ipc_of(connection);
     own_copy_drop(&self->outgoing);
     own_copy_drop(&self->incoming);
     ipc_drop_source(self);
-    if (self->peer && (pipe->error.status == PYXFER_DEVICE_ERROR || !self->peer->is_started))
-        ipc_peer_end(self->peer, pipe->error.status ? &pipe->error : &forgotten);
+    if (self->peer && (connection->error.status == PYXFER_DEVICE_ERROR || !self->peer->is_started))
+        ipc_peer_end(self->peer, connection->error.status ? &connection->error : &forgotten);
     if (self->is_admitted)
-        ipc_peer_remove_pipe(self->peer);
+        ipc_peer_remove_connection(self->peer);
     if (self->peer)
         ipc_peer_release(self->peer);
     self->ring->ops->close(self->ring);
@@ -81,7 +81,7 @@ static void ipc_close(struct pipe *pipe)
     free(self);
 }
 
-static const struct pipe_ops ipc_ops = {
+static const struct connection_ops ipc_ops = {
     .send = ipc_send,
     .receive = ipc_receive,
     .flush = ipc_flush,
@@ -94,19 +94,20 @@ static const struct pipe_ops ipc_ops = {
 };
 
 /* Takes the ring, even on failure. */
-static struct ipc_pipe *wrap(struct ipc_home *home, struct pipe *ring, struct error *error)
+static struct ipc_connection *wrap(struct ipc_home *home, struct connection *ring,
+                                   struct error *error)
 {
-    struct ipc_pipe *self = calloc(1, sizeof *self);
+    struct ipc_connection *self = calloc(1, sizeof *self);
     if (!self) {
         ring->ops->close(ring);
         error_no_memory(error);
         return NULL;
     }
-    self->pipe = (struct pipe){.ops = &ipc_ops,
-                               .fd = ring->fd,
-                               .numa_node = -1,
-                               .local_name = "gpu",
-                               .remote_name = "gpu"};
+    self->connection = (struct connection){.ops = &ipc_ops,
+                                           .fd = ring->fd,
+                                           .numa_node = -1,
+                                           .local_name = "gpu",
+                                           .remote_name = "gpu"};
     self->home = home;
     self->ring = ring;
     self->input.rest.data = self->input_buffer;
@@ -133,8 +134,8 @@ void ipc_forget_destination(struct ipc_home *home, struct ipc_destination *desti
 }
 
 /* Gives the destination a new peer, which the caller holds too. */
-static pyxfer_status dial_first(struct ipc_home *home, struct ipc_destination *destination,
-                                struct pipe **ring, struct error *error)
+static pyxfer_status connect_first(struct ipc_home *home, struct ipc_destination *destination,
+                                   struct connection **ring, struct error *error)
 {
     int ends[2];
     uint64_t token = 0;
@@ -143,7 +144,7 @@ static pyxfer_status dial_first(struct ipc_home *home, struct ipc_destination *d
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
         return error_from_errno(error, "cannot make a socket for CUDA IPC");
     socket_own(ends[0]);
-    pyxfer_status status = ring_dial(destination->name, socket_own(ends[1]), ring, error);
+    pyxfer_status status = ring_connect(destination->name, socket_own(ends[1]), ring, error);
     socket_close(ends[1]);
     if (status) {
         socket_close(ends[0]);
@@ -160,15 +161,15 @@ static pyxfer_status dial_first(struct ipc_home *home, struct ipc_destination *d
     return PYXFER_OK;
 }
 
-pyxfer_status ipc_dial(struct ipc_home *home, struct ipc_destination *destination,
-                       struct pipe **pipe, struct error *error)
+pyxfer_status ipc_connect(struct ipc_home *home, struct ipc_destination *destination,
+                          struct connection **connection, struct error *error)
 {
-    struct pipe *ring = NULL;
+    struct connection *ring = NULL;
     if (destination->peer && !ipc_peer_try_hold(destination->peer))
         drop_peer(destination);
-    pyxfer_status status = destination->peer ? ring_dial(destination->name, -1, &ring, error)
-                                             : dial_first(home, destination, &ring, error);
-    struct ipc_pipe *self = status || !ring ? NULL : wrap(home, ring, error);
+    pyxfer_status status = destination->peer ? ring_connect(destination->name, -1, &ring, error)
+                                             : connect_first(home, destination, &ring, error);
+    struct ipc_connection *self = status || !ring ? NULL : wrap(home, ring, error);
     if (!self) {
         if (destination->peer)
             ipc_peer_release(destination->peer);
@@ -177,17 +178,17 @@ pyxfer_status ipc_dial(struct ipc_home *home, struct ipc_destination *destinatio
     }
     self->peer = destination->peer;
     ipc_send_hello(self);
-    *pipe = &self->pipe;
+    *connection = &self->connection;
     return PYXFER_OK;
 }
 
-pyxfer_status ipc_accept(struct ipc_home *home, int listener, struct pipe **pipe,
+pyxfer_status ipc_accept(struct ipc_home *home, int listener, struct connection **connection,
                          struct error *error)
 {
-    pyxfer_status status = ring_accept(listener, pipe, error);
-    if (status || !*pipe)
+    pyxfer_status status = ring_accept(listener, connection, error);
+    if (status || !*connection)
         return status;
-    struct ipc_pipe *self = wrap(home, *pipe, error);
-    *pipe = self ? &self->pipe : NULL;
+    struct ipc_connection *self = wrap(home, *connection, error);
+    *connection = self ? &self->connection : NULL;
     return self ? PYXFER_OK : error->status;
 }
