@@ -32,11 +32,11 @@ int LLVMFuzzerInitialize(void)
     log_init(&log, LOG_ERROR, true);
     memory = (struct memory){bytes, sizeof bytes, READ_WRITE, HOST_LOCATION, {0}};
     struct transport_context context = {&settings, &log, devices_open(&settings, &log), 0, 4};
-    for (; context.slot < MAX_TRANSPORTS; context.slot++) {
-        const struct transport_ops *ops = transport_table[context.slot];
-        CHECK(!ops->open(&context, &transports[context.slot], &error));
+    for (; context.transport_index < MAX_TRANSPORTS; context.transport_index++) {
+        const struct transport_ops *ops = transport_table[context.transport_index];
+        CHECK(!ops->open(&context, &transports[context.transport_index], &error));
         CHECK(!ops->register_memory ||
-              !ops->register_memory(transports[context.slot], &memory, &error));
+              !ops->register_memory(transports[context.transport_index], &memory, &error));
     }
     return 0;
 }
@@ -116,7 +116,7 @@ static void weigh_paths(struct transport *transport, const struct plan *plan, st
         remote.length = get_u64(in) | 1;
         get_raw(in, &remote.location, offsetof(struct location, pci));
     }
-    remote.keys[transport->context.slot] = distort(&keys, in);
+    remote.keys[transport->context.transport_index] = distort(&keys, in);
     CHECK(plan->count <= MAX_PATHS);
     for (size_t i = 0; i < plan->count; i++) {
         const struct path *path = &plan->paths[i];
