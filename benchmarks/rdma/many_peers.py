@@ -79,10 +79,13 @@ def measure(stack, count, firmware_ms):
     held = rdma_report(rank.stats())["queue_pairs"]
     made = sum(len(fabric.log(nic, "create_qp")) for nic in ours) - trials
     pinned = sum(map(fabric.pinned, ours))
+    staging = rank.count("pinned")
+    on_gpu = sum(entry["bytes"] for entry in rdma_report(rank.stats())["gpu_buffers"])
     print(f"{count} peers had their first write after {seconds:.1f} s")
     print(f"queue pairs: {made} made, {held} held, {held / count / PORTS:.2f} for each port in use")
     print(f"pinned for them: {pinned / MIB:.0f} MiB")
-    return held <= 2 * PORTS * count and pinned <= 512 * MIB
+    print(f"pinned for the GPU's copies: {staging / MIB:.0f} MiB, and {on_gpu / MIB:.0f} MiB on it")
+    return held <= 2 * PORTS * count and pinned + staging + on_gpu <= 512 * MIB
 
 
 def main():

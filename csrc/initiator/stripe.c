@@ -5,8 +5,9 @@
 static struct window *window_of(struct outgoing_rail *rail)
 {
     struct window *window = &rail->load.window;
+    const struct transport_ops *transport = rail_transport(&rail->rail);
     if (!window->bytes)
-        window_init(window, rail_transport(&rail->rail)->slice_bytes, rail->rail.network_path);
+        window_init(window, transport->slice_bytes, rail->rail.network_path, transport->one_sided);
     return window;
 }
 

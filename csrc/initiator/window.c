@@ -6,10 +6,12 @@
 #define SHORTEST_REST (20 * MILLISECOND)
 #define LONGEST_REST (30 * SECOND)
 
-void window_init(struct window *window, uint64_t slice_bytes, bool follows_link)
+void window_init(struct window *window, uint64_t slice_bytes, bool follows_link, bool is_nic)
 {
     uint64_t widest = SLICES_PER_WINDOW * slice_bytes;
-    *window = (struct window){.bytes = follows_link ? MIN(FIRST_WINDOW, widest) : widest,
+    /* A slow link delays a transfer by its first window, and a NIC doubles one in microseconds. */
+    uint64_t first = is_nic ? SLICES_PER_WINDOW * SMALLEST_SLICE : FIRST_WINDOW;
+    *window = (struct window){.bytes = follows_link ? MIN(first, widest) : widest,
                               .widest = widest,
                               .has_found_limit = !follows_link};
 }
@@ -47,9 +49,11 @@ void window_adapt(struct window *window, const struct delivery *delivery, int64_
 }
 
 /* Both must show it: a full window makes a fast rail's latency long, and a small slice makes its
- * rate low. */
+ * rate low. A far slower rail need not have the longer latency, as both windows keep to one. */
 static bool is_slow(const struct window *window, const struct window *fastest)
 {
+    if (window->best_latency > 4 * LATENCY_NOISE && 16 * window->best_rate < fastest->best_rate)
+        return true;
     return window->best_latency > 2 * fastest->best_latency + LATENCY_NOISE &&
            2 * window->best_rate < fastest->best_rate;
 }

@@ -29,7 +29,7 @@ struct delivery {
 };
 
 /* Off the network there is no link to follow, and the window stays at its widest. */
-void window_init(struct window *window, uint64_t slice_bytes, bool follows_link);
+void window_init(struct window *window, uint64_t slice_bytes, bool follows_link, bool is_nic);
 void window_measure(struct window *window, const struct delivery *delivery);
 /* `target` is the latency that it should keep to. */
 void window_adapt(struct window *window, const struct delivery *delivery, int64_t target);

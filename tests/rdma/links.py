@@ -82,3 +82,16 @@ class Links(contextlib.ExitStack):
         sender.connect(receiver.address)
         sender.call(prepare)
         return sender, receiver
+
+
+@contextlib.contextmanager
+def drop_tcp(address):
+    """Lose the TCP packets of one loopback engine. For a network namespace of the caller's own."""
+    port, environment = address.rpartition(":")[2], {"PATH": os.environ["PATH"] + ":/usr/sbin"}
+    rules = "add table ip lose; add chain ip lose in { type filter hook input priority 0; };"
+    rules += "".join(f"add rule ip lose in iif lo tcp {end}port {port} drop;" for end in "sd")
+    subprocess.run(["nft", rules], check=True, env=environment)
+    try:
+        yield
+    finally:
+        subprocess.run(["nft", "delete table ip lose"], check=True, env=environment)

@@ -1,5 +1,6 @@
 """Finding the NICs and GIDs that work, and losing and regaining them."""
 
+import contextlib
 import errno
 import logging
 import time
@@ -9,9 +10,10 @@ import pytest
 import verbs_double
 
 import pyxfer
-from harness import KIB, MIB, SETTLE, eventually
+from harness import ISOLATED, KIB, MIB, SETTLE, Child, eventually
 from rdma import sysfs_trees
-from rdma.pairs import rdma_report
+from rdma.links import drop_tcp
+from rdma.pairs import Pair, rdma_report
 
 ALL = {"devices": "mlx5"}
 
@@ -167,6 +169,40 @@ def test_a_failed_rail_is_replaced_and_then_regained(make_mesh, make_pair, nic, 
     fabric.set(nic, status=None)
     fabric.heal(nic)
     pair.wait_until_it_carries(nic)
+
+
+@pytest.mark.parametrize("control", ["works", "is lost with it", "was lost before"])
+def test_a_silent_link_is_left_without_waiting_for_its_nic(make_mesh, stack, control):
+    """Neither the NIC's timeout nor the heartbeats' gives this reason."""
+    fabric = make_mesh(2, retries_ms=600_000)
+
+    def cut_each_link(here):
+        for nic in "b0", "b1":  # without TCP, one of them carries the control messages
+            with contextlib.ExitStack() as stack:
+                pair = stack.enter_context(contextlib.closing(Pair(pyxfer.Engine, MIB)))
+                pair.move(), pair.wait_until_up(2)
+                if control != "works":
+                    stack.enter_context(drop_tcp(pair.target.address))
+                if control == "was lost before":
+                    pair.move(notify=b"")
+                fabric.set(nic, cut=1)
+                stack.callback(fabric.set, nic, cut=None)
+                while not any(rail["errors"] for rail in pair.rails().values()):
+                    pair.move(notify=b"")
+                reasons = [rail["reason"] or "" for rail in pair.rails().values()]
+                assert any("nothing is acknowledged" in reason for reason in reasons), reasons
+
+    stack.enter_context(Child(fabric.environment(), ISOLATED)).call(cut_each_link)
+
+
+def test_a_far_slower_link_is_given_next_to_nothing(make_mesh, make_pair):
+    make_mesh(2).set("b1", megabits=8)
+    pair = make_pair(MIB)
+    pair.wait_until_up(2)
+    for _ in range(30):
+        pair.move()
+    carried = pair.carried("remote")
+    assert 0 < carried["b1"] < carried["b0"] / 10
 
 
 def test_tcp_takes_over_from_the_last_rail_and_gives_way_again(make_mesh, make_pair):

@@ -11,7 +11,9 @@ The knobs of a device, all numbers:
     faults   cut (1: loses all packets), hold (1: delays writes to it, beyond their sender's
              patience), status (of its completions), fail_<call> (an errno), register_ms,
              stop_ms (how long a queue pair takes to stop),
-             switch_mtu (larger packets to it are lost)
+             switch_mtu (larger packets to it are lost), megabits (the rate of each queue pair
+             to it), retries_ms (how long a lost packet takes to become an error: 30, where a
+             NIC takes 500 or more)
              acks_early (1: an acknowledged write stays out of memory until a read of some bytes, or
              a write with an immediate, follows it on its queue pair)
     cost     firmware_ms (each call that makes, changes or destroys something, one at a time)

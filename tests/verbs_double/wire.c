@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define RETRIES_US 30000 /* how long a lost packet takes to become an error */
+#define RETRIES_MS 30 /* unless the knob says otherwise */
 
 struct packet {
     int opcode, mtu, read_depth;
@@ -119,7 +119,17 @@ static int exchange(struct qp *qp, const struct request *request, char *bytes)
     return status;
 }
 
-/* Under the lock, which it gives up meanwhile. */
+/* Both under the lock, which they give up meanwhile. */
+static void pause_unless_stopped(struct qp *qp, long microseconds)
+{
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_sec += (end.tv_nsec += microseconds * 1000) / 1000000000;
+    end.tv_nsec %= 1000000000;
+    while (qp->verbs.state != IBV_QPS_ERR && !pthread_cond_timedwait(&qp->verbs.cond, &lock, &end))
+        continue;
+}
+
 static int perform(struct qp *qp, const struct request *request)
 {
     bool reads = request->wr.opcode == IBV_WR_RDMA_READ;
@@ -136,13 +146,8 @@ static int perform(struct qp *qp, const struct request *request)
         status = exchange(qp, request, bytes);
         pthread_mutex_lock(&lock);
     }
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    end.tv_sec += (end.tv_nsec += RETRIES_US * 1000L) / 1000000000;
-    end.tv_nsec %= 1000000000;
-    while (status == IBV_WC_RETRY_EXC_ERR && qp->verbs.state != IBV_QPS_ERR &&
-           !pthread_cond_timedwait(&qp->verbs.cond, &lock, &end))
-        continue;
+    if (status == IBV_WC_RETRY_EXC_ERR)
+        pause_unless_stopped(qp, 1000 * knob(qp->verbs.context, "retries_ms", RETRIES_MS));
     if (qp->verbs.state == IBV_QPS_ERR)
         status = IBV_WC_WR_FLUSH_ERR;
     if (!status && reads)
@@ -244,7 +249,10 @@ static bool respond(struct qp *qp, const struct packet *packet, char *bytes)
     }
     int status = IBV_WC_RETRY_EXC_ERR;
     if (arrives(qp, packet)) {
+        long megabits = knob(qp->verbs.context, "megabits", 0);
         pthread_mutex_lock(&lock);
+        if (megabits)
+            pause_unless_stopped(qp, 8L * packet->length / megabits);
         status = apply(qp, packet, bytes);
         pthread_mutex_unlock(&lock);
     }
