@@ -99,7 +99,7 @@ pyxfer_status topology_parse_devices(struct topology *topology, const char *text
 }
 
 /* `name` is empty for a value that holds for every RoCE NIC that has none of its own. */
-static pyxfer_status pin_gid(struct topology *topology, const char *name, const char *value,
+static pyxfer_status fix_gid(struct topology *topology, const char *name, const char *value,
                              struct error *error)
 {
     char *end = NULL;
@@ -114,9 +114,9 @@ static pyxfer_status pin_gid(struct topology *topology, const char *name, const 
     if (*name && !any_is_called(topology, name))
         return topology_unknown_nic(topology, "gids", name, error);
     for (struct nic *nic = topology->nics; nic != end_of_nics(topology); nic++)
-        if (*name ? nic_is_called(nic, name) : nic->link_layer == LAYER_ETHERNET && !nic->pin) {
-            nic->pin = !*name ? PIN_COMMON_INDEX : is_index ? PIN_INDEX : PIN_ADDRESS;
-            nic->pinned = gid;
+        if (*name ? nic_is_called(nic, name) : nic->link_layer == LAYER_ETHERNET && !nic->fixed) {
+            nic->fixed = !*name ? FIXED_COMMON_INDEX : is_index ? FIXED_INDEX : FIXED_ADDRESS;
+            nic->fixed_gid = gid;
         }
     return PYXFER_OK;
 }
@@ -131,7 +131,7 @@ pyxfer_status topology_parse_gids(struct topology *topology, const char *text, s
         char *equals = strchr(item, '=');
         if (equals)
             *equals = '\0';
-        if (pin_gid(topology, equals ? item : "", equals ? equals + 1 : item, error))
+        if (fix_gid(topology, equals ? item : "", equals ? equals + 1 : item, error))
             return error->status;
         if (!equals && has_default)
             return error_set(error, PYXFER_INVALID,
@@ -144,12 +144,12 @@ pyxfer_status topology_parse_gids(struct topology *topology, const char *text, s
 
 bool nic_allows_gid(const struct nic *nic, const struct gid *gid)
 {
-    if (nic->pin == PIN_ADDRESS)
-        return !memcmp(gid->address, nic->pinned.address, sizeof gid->address);
-    return nic->pin == PIN_NONE ? !gid->foreign : gid->index == nic->pinned.index;
+    if (nic->fixed == FIXED_ADDRESS)
+        return !memcmp(gid->address, nic->fixed_gid.address, sizeof gid->address);
+    return nic->fixed == FIXED_NONE ? !gid->foreign : gid->index == nic->fixed_gid.index;
 }
 
-static pyxfer_status check_pin(const struct nic *nic, struct error *error)
+static pyxfer_status check_fixed_gid(const struct nic *nic, struct error *error)
 {
     char known[sizeof error->message] = "", entry[MAX_ITEM], address[GID_TEXT_SIZE];
     for (const struct gid *gid = nic->port.gids; gid < nic->port.gids + nic->port.gid_count;
@@ -205,23 +205,23 @@ static pyxfer_status load_matrix(struct topology *topology, const char *setting,
 
 /* One index for all devices leaves out the ports that lack it, as a host often has a spare port
  * with no address. It is a mistake only if it fits none, or a device that was asked for by name. */
-static pyxfer_status check_pins(struct topology *topology, struct error *error)
+static pyxfer_status check_fixed_gids(struct topology *topology, struct error *error)
 {
     bool any_fits = false, any_lacks = false;
     for (struct nic *nic = topology->nics; nic != end_of_nics(topology); nic++) {
         if (!nic->used || !nic->port.active)
             continue;
-        if (!nic->pin || !check_pin(nic, error)) {
+        if (!nic->fixed || !check_fixed_gid(nic, error)) {
             any_fits = true;
             continue;
         }
-        if (nic->named || nic->pin != PIN_COMMON_INDEX)
+        if (nic->named || nic->fixed != FIXED_COMMON_INDEX)
             return error->status;
-        any_lacks = nic->lacks_pinned_gid = true;
+        any_lacks = nic->lacks_fixed_gid = true;
         nic_set_unused(nic,
                        "it has no GID at index %u, which the setting `gids` names: give it an IP "
                        "address, or unset that",
-                       nic->pinned.index);
+                       nic->fixed_gid.index);
     }
     return any_lacks && !any_fits ? PYXFER_INVALID : PYXFER_OK;
 }
@@ -244,7 +244,7 @@ pyxfer_status topology_choose(struct topology *topology, struct error *error)
             nic_set_unused(nic, "the setting `nic_matrix` does not list it");
         check_nic(settings, nic);
     }
-    return check_pins(topology, error);
+    return check_fixed_gids(topology, error);
 }
 
 unsigned nic_lanes(const struct topology *topology, const struct nic *nic)

@@ -49,13 +49,18 @@ struct nic {
     struct port port;
 
     bool used;
-    bool named;            /* asked for by its full name */
-    char reason[256];      /* why it is not used */
-    bool lacks_pinned_gid; /* which is that reason */
-    unsigned gigabits;     /* its rate when the engine started */
-    bool is_slow;          /* faster NICs have enough for every GPU */
-    enum { PIN_NONE, PIN_COMMON_INDEX, PIN_INDEX, PIN_ADDRESS } pin;
-    struct gid pinned;
+    bool named;           /* asked for by its full name */
+    char reason[256];     /* why it is not used */
+    bool lacks_fixed_gid; /* which is that reason */
+    unsigned gigabits;    /* its rate when the engine started */
+    bool is_slow;         /* faster NICs have enough for every GPU */
+    enum {
+        FIXED_NONE,
+        FIXED_COMMON_INDEX,
+        FIXED_INDEX,
+        FIXED_ADDRESS
+    } fixed; /* by the setting `gids` */
+    struct gid fixed_gid;
 
     /* Set by whoever opens the device. */
     bool is_unlisted; /* libibverbs does not have it, as for another pod's virtual function */

@@ -15,7 +15,7 @@ static void close_adapter(const struct library *ibv, struct adapter *adapter)
         ibv->dereg_mr(atomic_exchange(&adapter->sink, NULL));
     if (adapter->pd)
         ibv->dealloc_pd(adapter->pd);
-    fork_forget(adapter);
+    fork_untrack(adapter);
     ibv->close_device(adapter->context);
     adapter->context = NULL;
     adapter->pd = NULL;
@@ -43,7 +43,7 @@ static bool open_adapter(const struct library *ibv, struct adapter *adapter,
     adapter->context = ibv->open_device(device);
     if (!adapter->context)
         return false;
-    fork_withhold(adapter);
+    fork_track(adapter);
     adapter->pd = ibv->alloc_pd(adapter->context);
     return adapter->pd && !ibv->query_device(adapter->context, &adapter->limits) &&
            !ibv->query_port(adapter->context, (uint8_t)adapter->nic->port_number, port) &&
@@ -125,7 +125,7 @@ int adapter_make_sink(struct adapter *adapter)
     if (adapter->sink)
         return 0;
     struct ibv_mr *mr =
-        verbs->ibv.reg_mr(adapter->pd, &verbs->words->sink, 1, IBV_ACCESS_LOCAL_WRITE);
+        verbs->ibv.reg_mr(adapter->pd, &verbs->flush_bytes->sink, 1, IBV_ACCESS_LOCAL_WRITE);
     if (!mr)
         return errno;
     if (!atomic_compare_exchange_strong(&adapter->sink, &(struct ibv_mr *){NULL}, mr))
@@ -185,7 +185,7 @@ void verbs_unlock_and_release(struct verbs *verbs)
     if (!is_last)
         return;
     adapters_close(verbs);
-    free(verbs->words);
+    free(verbs->flush_bytes);
     topology_free(&verbs->topology);
     pthread_mutex_destroy(&verbs->lock);
     if (verbs->events_fd >= 0)

@@ -177,7 +177,7 @@ int buffers_write(struct connection *base, const struct gpu_buffers *buffers, st
     struct ibv_sge entries[] = {
         {(uintptr_t)from.iov_base, (uint32_t)from.iov_len,
          chunk_of(connection, &buffers->outgoing.memory)->lkey},
-        {(uintptr_t)&connection->verbs->words->sink, 1, connection->adapter->sink->lkey},
+        {(uintptr_t)&connection->verbs->flush_bytes->sink, 1, connection->adapter->sink->lkey},
     };
     /* The frame that follows goes to host memory, and could pass the write on its way to the GPU. A
      * read from that GPU cannot. */

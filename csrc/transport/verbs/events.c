@@ -25,7 +25,7 @@ static void read_port_again(struct verbs *verbs, struct adapter *adapter)
     port.mtu = port.mtu ? port.mtu : nic->port.mtu;
     nic->port = port;
     topology_rank_gids(&verbs->topology);
-    trials_forget_unclear(adapter);
+    trials_reset_unclear(adapter);
     pthread_mutex_unlock(&verbs->lock);
 }
 
@@ -157,7 +157,7 @@ static bool handle_event(struct verbs *verbs, struct adapter *adapter,
     return true;
 }
 
-pyxfer_status events_attend(struct transport *transport, int fd, struct connection **base,
+pyxfer_status events_handle(struct transport *transport, int fd, struct connection **base,
                             struct error *error)
 {
     (void)error;

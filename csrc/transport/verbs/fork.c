@@ -66,7 +66,7 @@ static void watch_forks(void)
     pthread_atfork(take_lock, give_lock, after_fork_in_child);
 }
 
-void fork_withhold(struct adapter *adapter)
+void fork_track(struct adapter *adapter)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
@@ -78,7 +78,7 @@ void fork_withhold(struct adapter *adapter)
     give_lock();
 }
 
-void fork_forget(struct adapter *adapter)
+void fork_untrack(struct adapter *adapter)
 {
     take_lock();
     list_remove(&adapter->node);

@@ -38,7 +38,7 @@ void keys_pack(struct transport *transport, const struct memory *memory, struct 
     const struct registration *registration =
         memory->registrations[transport->context.transport_index];
     uint32_t reopenings = verbs->reopenings; /* first: no key below is older than it says */
-    bool has_trailer = reopenings || registration->readable_word;
+    bool has_trailer = reopenings || registration->flush_source;
     put_u8(keys, (uint8_t)registration->shift);
     put_u8(keys, (registration->needs_flush ? FLAG_NEEDS_FLUSH : 0) |
                      (memory->pin ? FLAG_NEEDS_FLUSH | FLAG_IS_REMAPPABLE : 0) |
@@ -58,7 +58,7 @@ void keys_pack(struct transport *transport, const struct memory *memory, struct 
         const struct chunk *chunks = region_chunks(verbs, memory, i);
         put_u32(keys, chunks ? chunks[registration->chunk_count].rkey : 0);
     }
-    put_u64(keys, (uintptr_t)registration->readable_word);
+    put_u64(keys, (uintptr_t)registration->flush_source);
     put_u32(keys, reopenings);
     put_u8(keys, (uint8_t)verbs->adapter_count);
 }
@@ -71,9 +71,9 @@ static void read_trailer(struct bytes keys, size_t adapter, struct remote_keys *
         return;
     struct reader in = reader_of((struct bytes){keys.data + keys.length - size, size});
     reader_take(&in, adapter * sizeof(uint32_t));
-    found->readable_word.rkey = get_u32(&in);
+    found->flush_source.rkey = get_u32(&in);
     reader_take(&in, (nics - adapter - 1) * sizeof(uint32_t));
-    found->readable_word.address = get_u64(&in);
+    found->flush_source.address = get_u64(&in);
     found->reopenings = get_u32(&in);
 }
 
@@ -100,7 +100,7 @@ struct remote_keys keys_read(struct bytes keys, uint64_t length, size_t adapter)
     return found;
 }
 
-/* One region of `fresh_keys`: a key for each chunk, and then that of its readable word. */
+/* One region of `fresh_keys`: a key for each chunk, and then that of its flush source. */
 struct fresh_region {
     uint64_t address;
     struct bytes rkeys;
@@ -173,7 +173,7 @@ void fresh_keys_apply(const struct fresh_keys *fresh, const struct remote_memory
         return;
     struct reader in = reader_of(found->rkeys);
     keys->rkeys = reader_take(&in, size);
-    keys->readable_word.rkey = get_u32(&in);
+    keys->flush_source.rkey = get_u32(&in);
 }
 
 void fresh_keys_free(struct fresh_keys *fresh)

@@ -36,7 +36,7 @@ void memlock_report(struct json *json)
         json_uint(json, "memlock", limit);
 }
 
-pyxfer_status memlock_blame(int number, const char *need, struct error *error)
+pyxfer_status memlock_explain(int number, const char *need, struct error *error)
 {
     rlim_t limit = limit_bytes();
     if ((number != ENOMEM && number != EPERM) || limit == RLIM_INFINITY)

@@ -110,10 +110,10 @@ static size_t pair_nics(struct verbs *verbs, const struct verbs_plan *plan, stru
                 continue;
             struct gid_pair gids[MAX_CANDIDATES * MAX_CANDIDATES];
             unsigned choices = pair_gids(&local, remote, gids);
-            unsigned doubt = choices ? !gid_same_subnet(gids[0].local, gids[0].remote) : 2;
+            unsigned rank = choices ? !gid_same_subnet(gids[0].local, gids[0].remote) : 2;
             unsigned renamed = strcmp(local.name, remote->name) != 0;
             pairs[count++] = (struct nic_pair){
-                .order = doubt << 24 | renamed << 16 | (k + around - i) % around << 8 | i,
+                .order = rank << 24 | renamed << 16 | (k + around - i) % around << 8 | i,
                 .local = i,
                 .remote = k,
                 .lanes = MAX(local.lanes, remote->lanes),
@@ -167,13 +167,13 @@ pyxfer_status plan_make(struct transport *transport, struct bytes offer,
             ? error_set(error, PYXFER_NO_PATH, "the peer's list of RDMA NICs is malformed")
             : list_paths(verbs_of(transport), plan, error);
     if (status)
-        plan_forget(&plan->plan);
+        plan_free(&plan->plan);
     else
         *made = &plan->plan;
     return status;
 }
 
-void plan_forget(struct plan *plan)
+void plan_free(struct plan *plan)
 {
     free(plan->paths);
     free(CONTAINER_OF(plan, struct verbs_plan, plan));

@@ -113,7 +113,7 @@ pyxfer_status queue_pair_open(struct verbs_connection *connection, struct error 
     failure = failure ? failure : make_rings(connection);
     failure = failure ? failure : make_queues(connection);
     /* A NIC pins its queues too, which on a ConnectX are larger than the rings. */
-    if (memlock_blame(failure, "each rail needs about 1200 KiB", error))
+    if (memlock_explain(failure, "each rail needs about 1200 KiB", error))
         return error->status;
     errno = failure;
     if (failure)

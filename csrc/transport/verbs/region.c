@@ -57,7 +57,7 @@ static void explain_host_refusal(struct job *job, int number)
     char need[128];
     snprintf(need, sizeof need, "%zu KiB more are needed (%zu KiB on each of %zu NICs)",
              each * attempt->nics, each, attempt->nics);
-    if (memlock_blame(number, need, &job->error))
+    if (memlock_explain(number, need, &job->error))
         return;
     errno = number;
     error_set(&job->error, PYXFER_DEVICE_ERROR, "%s cannot register %zu bytes (%m)%s",
@@ -115,14 +115,14 @@ static int register_chunks(const struct job *job, int dmabuf)
     int access = access_flags(attempt->verbs, memory->access);
     uint64_t size = UINT64_C(1) << registration->shift;
     uint64_t into_page = (uintptr_t)memory->address % (uintptr_t)getpagesize();
-    for (size_t i = 0; i < registration->chunk_count + !!registration->readable_word; i++) {
+    for (size_t i = 0; i < registration->chunk_count + !!registration->flush_source; i++) {
         if (i < registration->chunk_count)
             chunks[i].mr = register_range(job, memory->address + i * size,
                                           MIN(size, memory->length - i * size), access, dmabuf,
                                           into_page + i * size);
         else
             chunks[i].mr =
-                register_range(job, registration->readable_word, 1, IBV_ACCESS_REMOTE_READ, -1, 0);
+                register_range(job, registration->flush_source, 1, IBV_ACCESS_REMOTE_READ, -1, 0);
         if (!chunks[i].mr) {
             int failure = errno ? errno : EINVAL;
             release_chunks(attempt->verbs, registration, job->adapter);
@@ -167,7 +167,7 @@ static void try_gpu_method(struct job *job, enum method method)
         return;
     struct error why;
     bool by_dmabuf = method == METHOD_DMABUF;
-    enum verdict verdict = trial_recall(verbs, adapter, &attempt->memory->location, by_dmabuf);
+    enum trial_result result = trial_look_up(verbs, adapter, &attempt->memory->location, by_dmabuf);
     int failure = 0;
     if (by_dmabuf && adapter->nic->dmabuf != DMABUF_YES) {
         error_set(&why, PYXFER_DEVICE_ERROR,
@@ -175,7 +175,7 @@ static void try_gpu_method(struct job *job, enum method method)
                   "support)");
     } else if (by_dmabuf && attempt->dmabuf < 0) {
         why = attempt->export;
-    } else if (verdict != VERDICT_FAILS &&
+    } else if (result != TRIAL_FAILED &&
                (failure = register_chunks(job, by_dmabuf ? attempt->dmabuf : -1))) {
         errno = failure;
         if (by_dmabuf)
@@ -186,10 +186,10 @@ static void try_gpu_method(struct job *job, enum method method)
         else
             error_set(&why, PYXFER_DEVICE_ERROR,
                       "no peer-memory module is loaded (%m): run `modprobe nvidia-peermem`");
-    } else if ((verdict ? verdict
-                        : trial_run(verbs, adapter, attempt->memory,
-                                    chunks_on(attempt->registration, job->adapter)->mr->lkey,
-                                    by_dmabuf)) == VERDICT_FAILS) {
+    } else if ((result ? result
+                       : trial_run(verbs, adapter, attempt->memory,
+                                   chunks_on(attempt->registration, job->adapter)->mr->lkey,
+                                   by_dmabuf)) == TRIAL_FAILED) {
         release_chunks(verbs, attempt->registration, job->adapter);
         error_set(&why, PYXFER_DEVICE_ERROR,
                   "the NIC cannot reach the GPU by %s: check the IOMMU and PCIe ACS",
@@ -257,7 +257,7 @@ static void register_on_nics(struct attempt *attempt)
 
 /* The nearest job that ended with staging, or NULL. Host memory that hits the locked-memory limit
  * is staged on all NICs: what it held is then left for the rails' buffers. */
-static const struct job *conclude(struct attempt *attempt)
+static const struct job *collect_results(struct attempt *attempt)
 {
     struct verbs *verbs = attempt->verbs;
     struct job *jobs = attempt->jobs, *end = jobs + verbs->adapter_count, *staged = NULL;
@@ -358,7 +358,7 @@ static struct attempt *attempt_new(struct verbs *verbs, struct registration *reg
 static pyxfer_status register_everywhere(struct attempt *attempt, bool is_own, struct error *error)
 {
     register_on_nics(attempt);
-    const struct job *staged = conclude(attempt);
+    const struct job *staged = collect_results(attempt);
     attempt->registration->description = describe_methods(attempt, staged);
     if (!attempt->registration->description)
         return error_no_memory(error);
@@ -410,7 +410,7 @@ static pyxfer_status register_memory(struct verbs *verbs, struct memory *memory,
     registration->needs_flush =
         memory->location.kind != PYXFER_HOST_MEMORY && device_needs_flush(&memory->location);
     if (memory->access & PYXFER_REMOTE_WRITE && !(memory->access & PYXFER_REMOTE_READ))
-        registration->readable_word = &verbs->words->readable;
+        registration->flush_source = &verbs->flush_bytes->source;
     memory->registrations[verbs->transport.context.transport_index] = registration;
     struct attempt *attempt = attempt_new(verbs, registration, ALL_ADAPTERS);
     pyxfer_status status =
@@ -490,7 +490,7 @@ void regions_register_again(struct verbs *verbs, size_t adapter)
         struct attempt *attempt = attempt_new(verbs, registration, adapter);
         if (attempt) {
             register_on_nics(attempt);
-            conclude(attempt);
+            collect_results(attempt);
         }
         free(attempt);
         if (!chunks_on(registration, adapter)->mr)

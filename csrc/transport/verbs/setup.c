@@ -264,8 +264,9 @@ void connection_close_later(struct connection *base, void (*closed)(void *), voi
     struct setup *setup = &connection->verbs->setup;
     pthread_mutex_lock(&setup->lock);
     list_remove(&connection->node);
-    /* Until it is connected an answerer has told nobody of its queue pair, and a connector has not
-     * sent the probe that the peer waits for. So no packet can come, however long the step takes.
+    /* Until it is connected the accepting end has told nobody of its queue pair, and a connector
+     * has not sent the probe that the peer waits for. So no packet can come, however long the step
+     * takes.
      */
     bool is_unreachable = connection->step == STEP_MAKE || connection->step == STEP_CONNECT;
     connection->closed = is_unreachable ? NULL : closed;

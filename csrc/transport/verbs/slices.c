@@ -54,10 +54,10 @@ static void build_read_back(const struct verbs_connection *connection, const str
 {
     struct keys keys = keys_of(connection, pieces, pieces->group_count - 1);
     uint64_t offset = pieces->remote_offsets[pieces->local.count - 1];
-    struct remote_address from = keys.remote.readable_word;
+    struct remote_address from = keys.remote.flush_source;
     if (pieces->remotes[pieces->group_count - 1]->access & PYXFER_REMOTE_READ)
         from = (struct remote_address){keys.remote_address + offset, rkey_at(&keys.remote, offset)};
-    *entry = (struct ibv_sge){(uintptr_t)&connection->verbs->words->sink, 1,
+    *entry = (struct ibv_sge){(uintptr_t)&connection->verbs->flush_bytes->sink, 1,
                               connection->adapter->sink->lkey};
     request->sg_list = entry;
     request->num_sge = from.address != 0;

@@ -48,7 +48,7 @@ static pyxfer_status explain_no_nic(const struct topology *topology, struct erro
 
 static void warn_of_problems(const struct nic *nic, struct log *log)
 {
-    if (nic->lacks_pinned_gid)
+    if (nic->lacks_fixed_gid)
         log_write(log, LOG_WARNING, "%s is not used, as %s", nic->name, nic->reason);
     if (!nic->used)
         return;
@@ -62,7 +62,7 @@ static void warn_of_problems(const struct nic *nic, struct log *log)
                       "%s shares the GID %s (index %u) with another NIC, and only one of them can "
                       "receive at it; %s",
                       nic->name, gid_text(gid, address), gid->index,
-                      nic->pin ? "take it out of the setting `gids`" : "it is tried last");
+                      nic->fixed ? "take it out of the setting `gids`" : "it is tried last");
             return;
         }
 }
@@ -83,9 +83,9 @@ static pyxfer_status start(struct verbs *verbs, struct error *error)
         return explain_no_nic(topology, error);
 
     size_t page = (size_t)getpagesize();
-    if (!(verbs->words = aligned_alloc(page, page)))
+    if (!(verbs->flush_bytes = aligned_alloc(page, page)))
         return error_no_memory(error);
-    *verbs->words = (struct words){0};
+    *verbs->flush_bytes = (struct flush_bytes){0};
     /* Only old kernels need this. It fails once anything in the process has registered memory. */
     if (!verbs->ibv.is_fork_initialized || verbs->ibv.is_fork_initialized() == IBV_FORK_DISABLED)
         verbs->ibv.fork_init();
@@ -175,10 +175,10 @@ const struct transport_ops verbs_transport = {
     .close = verbs_close,
     .offer = plan_offer,
     .plan = plan_make,
-    .forget = plan_forget,
+    .forget = plan_free,
     .cost = plan_cost,
     .connect = plan_connect,
-    .accept = events_attend,
+    .accept = events_handle,
     .answer = connection_answer,
     .register_memory = verbs_register,
     .deregister_memory = region_deregister,

@@ -12,12 +12,12 @@ _Static_assert(MAX_USED_NICS <= MAX_ENDS, "each NIC is an end");
 
 #define MAX_CANDIDATES 8 /* GIDs of one NIC that are offered and tried */
 
-enum verdict { VERDICT_NONE, VERDICT_REACHES, VERDICT_FAILS, VERDICT_UNCLEAR };
+enum trial_result { TRIAL_NOT_RUN, TRIAL_PASSED, TRIAL_FAILED, TRIAL_UNCLEAR };
 
 struct gpu_trial {
     bool is_used;
     uint8_t uuid[16];
-    enum verdict verdicts[2]; /* by peer memory, and by dma-buf */
+    enum trial_result results[2]; /* by peer memory, and by dma-buf */
 };
 
 /* An open NIC. Peers know it by its position in `adapters`. */
@@ -28,8 +28,9 @@ struct adapter {
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
-    _Atomic(struct ibv_mr *) sink; /* of the engine's `words`; made for the first connection */
-    uint32_t reopened_at;          /* the engine's `reopenings` when it was last opened */
+    _Atomic(struct ibv_mr *)
+        sink;             /* of the engine's `flush_bytes`; made for the first connection */
+    uint32_t reopened_at; /* the engine's `reopenings` when it was last opened */
 
     atomic_bool has_failed;  /* changed under the lock of `setup` */
     size_t connection_count; /* under that lock */
@@ -63,9 +64,9 @@ struct verbs {
     struct adapter adapters[MAX_USED_NICS];
     size_t adapter_count;
     /* In a page of their own, as on old kernels a forked child lacks registered pages. */
-    struct words {
-        char readable, sink; /* the ends of the reads that flush writes */
-    } * words;
+    struct flush_bytes {
+        char source, sink; /* the ends of the reads that flush writes */
+    } * flush_bytes;
     int events_fd; /* an epoll set, as a NIC that is opened again has another descriptor */
     /* The NICs' ports and trials, and `registrations`; never held over a system call. */
     pthread_mutex_t lock;
@@ -119,31 +120,31 @@ uint64_t buffers_adapters(const struct verbs *verbs, const struct location *loca
 /* events.c */
 
 bool events_watch(struct verbs *verbs, struct adapter *adapter);
-pyxfer_status events_attend(struct transport *transport, int fd, struct connection **base,
+pyxfer_status events_handle(struct transport *transport, int fd, struct connection **base,
                             struct error *error);
 /* Gives up on the NICs that have failed. */
 void events_finish(struct verbs *verbs);
 
 /* trial.c. A NIC is tried once for each GPU and method. */
 
-enum verdict trial_recall(struct verbs *verbs, struct adapter *adapter, const struct location *gpu,
-                          bool by_dmabuf);
+enum trial_result trial_look_up(struct verbs *verbs, struct adapter *adapter,
+                                const struct location *gpu, bool by_dmabuf);
 /* Has the NIC fetch the memory's first byte by its local `key`, and waits for that. */
-enum verdict trial_run(struct verbs *verbs, struct adapter *adapter, const struct memory *memory,
-                       uint32_t key, bool by_dmabuf);
+enum trial_result trial_run(struct verbs *verbs, struct adapter *adapter,
+                            const struct memory *memory, uint32_t key, bool by_dmabuf);
 /* Under the lock: the port has changed, so those may now be decided. */
-void trials_forget_unclear(struct adapter *adapter);
+void trials_reset_unclear(struct adapter *adapter);
 
 /* fork.c. Between these two calls, a forked child does not inherit the open device. */
 
-void fork_withhold(struct adapter *adapter);
-void fork_forget(struct adapter *adapter);
+void fork_track(struct adapter *adapter);
+void fork_untrack(struct adapter *adapter);
 
 /* memlock.c */
 
 void memlock_report(struct json *json);
 /* Gives LIMIT, with `need` and the remedy, if the limit may be behind this errno. */
-pyxfer_status memlock_blame(int number, const char *need, struct error *error);
+pyxfer_status memlock_explain(int number, const char *need, struct error *error);
 
 /* plan.c */
 
@@ -151,7 +152,7 @@ void plan_offer(struct transport *transport, struct writer *offer);
 pyxfer_status plan_make(struct transport *transport, struct bytes offer,
                         const struct sockaddr_storage *reached, struct plan **plan,
                         struct error *error);
-void plan_forget(struct plan *plan);
+void plan_free(struct plan *plan);
 unsigned plan_cost(struct transport *transport, const struct plan *plan, size_t path,
                    const struct memory *local, const struct remote_memory *remote);
 pyxfer_status plan_connect(struct transport *transport, const struct plan *plan, size_t path,
@@ -182,9 +183,9 @@ struct registration {
     _Atomic uint64_t adapters; /* a bit for each that has all its chunks; the others have none */
     /* If peers may write the region but not read it: what they read instead to flush their writes.
      */
-    char *readable_word;
+    char *flush_source;
     char *description;
-    struct chunk chunks[]; /* for each adapter, its chunks and then the readable word */
+    struct chunk chunks[]; /* for each adapter, its chunks and then the flush source */
 };
 
 /* The chunks of local memory on one adapter; NULL if that has none. */
@@ -226,7 +227,7 @@ struct remote_keys {
     bool is_direct;       /* on some NIC */
     bool has_buffers;     /* its GPU has, on the NICs that it is likely to use */
     const uint8_t *rkeys; /* a little-endian key for each chunk; NULL if the NIC has none */
-    struct remote_address readable_word;
+    struct remote_address flush_source;
     uint32_t reopenings; /* of the peer's NICs, when it told us of the region */
 };
 
