@@ -2,7 +2,7 @@
 
 import socket
 
-from abi.test_wire import SETTINGS, Pipe, spell
+from abi.test_wire import SETTINGS, Connection, spell
 
 A0 = "00000000000000000000ffff0a000001 01 03 00"
 B0 = "00000000000000000000ffff0a000002 01 03 00"
@@ -33,10 +33,10 @@ def test_the_offer_the_keys_and_the_introductions(host, make_fabric, make_engine
     engine.register(bytearray(64), "kv")
     host, port = engine.address.split(":")
     with socket.create_connection((host, int(port))) as connection:
-        pipe, values = Pipe(connection), {}
+        link, values = Connection(connection), {}
         for kind, sender, words in CONVERSATION:
             if sender == "caller":
-                pipe.send(kind, spell(words.split(), values), b"")
+                link.send(kind, spell(words.split(), values), b"")
             else:
-                heard_kind, body = pipe.receive()
+                heard_kind, body = link.receive()
                 assert (heard_kind, body.hex()) == (kind, spell(words.split(), values, body).hex())
