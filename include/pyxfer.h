@@ -56,7 +56,7 @@ typedef enum pyxfer_status {
     PYXFER_BUSY = 10,            /* a bounded queue is full: try again later */
     PYXFER_TIMED_OUT = 11,       /* the deadline passed */
     PYXFER_CANCELLED = 12,       /* cancelled here */
-    PYXFER_REVOKED = 13,         /* the owner withdrew the grant or the region in mid-transfer */
+    PYXFER_REVOKED = 13,         /* the owner revoked or unregistered in mid-transfer */
     PYXFER_REFUSED = 14,         /* no connection: nobody listens, or it is no compatible peer */
     PYXFER_UNAUTHENTICATED = 15, /* the two ends do not hold the same secret */
     PYXFER_PEER_LOST = 16,       /* the peer died, fell silent or disconnected */

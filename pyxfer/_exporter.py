@@ -4,8 +4,10 @@ All ranks of a server inherit that variable, but only one can hold the port. So 
 exports the engines of all, and the rest stand by to take over.
 """
 
+import contextlib
 import errno
 import logging
+import socket
 from typing import Any
 from urllib.parse import urlsplit
 from wsgiref.simple_server import WSGIServer
@@ -18,6 +20,7 @@ from pyxfer.metrics import _Collector
 
 _log = logging.getLogger("pyxfer")
 _RETRY = 2.0
+_MOST_CLIENTS = 16
 
 
 class Exporter:
@@ -34,6 +37,7 @@ class Exporter:
             )
         self.address = f"{self._host}:{self._port}"
         self._server: WSGIServer | None = None
+        self._clients: list[socket.socket] = []
         self._explained = False
 
     def start(self) -> float | None:
@@ -47,7 +51,16 @@ class Exporter:
         except OSError as error:
             self._explain(error)
             return _RETRY
+        self._server.verify_request = self._make_room  # type: ignore[method-assign]
         return None
+
+    def _make_room(self, request: Any, client_address: object) -> bool:
+        """Drop the oldest client, so that silent ones cannot use up the process's descriptors."""
+        self._clients = [client for client in self._clients if client.fileno() >= 0] + [request]
+        if len(self._clients) > _MOST_CLIENTS:
+            with contextlib.suppress(OSError):
+                self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        return True
 
     def stop(self) -> None:
         if self._server:

@@ -109,7 +109,8 @@ class _Server:
                     "engines": _monitor.own_reports(),
                 }
                 connection.settimeout(_monitor.REPLY_TIMEOUT)
-                connection.sendall(json.dumps(reply).encode())
+                # Unlike `dumps`, this lets other threads have the GIL.
+                connection.sendall("".join(json.JSONEncoder().iterencode(reply)).encode())
 
 
 def _forget_parent() -> None:

@@ -130,7 +130,8 @@ def take_json(function: Callable[[Any, Any], int], argument: Any) -> dict[str, A
     out = ffi.new("char **")
     try:
         check(function(argument, out))
-        return dict(json.loads(text(out[0])))
+        # Other threads get the GIL only in Python code, and 100,000 regions take 0.3 s to parse.
+        return dict(json.loads(text(out[0]), object_hook=lambda members: members))
     finally:
         lib.pyxfer_free(out[0])
 

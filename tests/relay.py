@@ -82,9 +82,12 @@ class Stream:
 
 
 class Relay:
-    """Forwards connections to `onward`. `streams` has the direction of each that goes there."""
+    """Forwards connections to `onward`. `streams` has the direction of each that goes there.
 
-    def __init__(self, onward):
+    If it is not `started`, connections wait in its backlog until `start()`.
+    """
+
+    def __init__(self, onward, started=True):
         host, _, port = onward.rpartition(":")
         self._onward = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -92,6 +95,10 @@ class Relay:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.streams = []
         self._threads = []
+        if started:
+            self.start()
+
+    def start(self):
         self._start(self._accept)
 
     def _start(self, function):

@@ -1,6 +1,7 @@
 """Bytes and messages that the network delivers late, twice, never, or changed."""
 
 import contextlib
+import os
 import re
 import struct
 import threading
@@ -16,6 +17,7 @@ from relay import Relay, message
 from slow_page import SlowPage
 
 PAGE = 4 * KIB
+LATER_CLOCK = ["unshare", "-T" if os.geteuid() == 0 else "-rT", "--monotonic=1000"]
 OLD_BYTES = re.escape(bytes([OLD]) * 64)
 REQUEST_TO_SEND, COMMIT, FENCE, REVOKE_REGION = map(message, [3, 4, 6, 13])
 
@@ -163,6 +165,57 @@ def test_disconnect_fences_a_peer_in_its_handshake(stack, make_engine, direction
     assert (ours == OLD).all() and (theirs == NEW).all()
 
 
+@pytest.mark.parametrize("others", [0, 1100], ids=["remembered", "crowded out"])
+@pytest.mark.parametrize("clock", ["shared", "its own"])
+def test_disconnect_fences_a_peer_that_is_cut_off(stack, target, make_node, clock, others):
+    """Its connection reaches the owner only after the call. What it submits later still works."""
+    pages = np.zeros((2, PAGE), np.uint8)
+    target.register(pages, "pool")
+    writer = make_node(prefix=LATER_CLOCK if clock == "its own" else ())
+    writer.register("data", PAGE, fill=OLD)
+    relay = stack.enter_context(Relay(target.address, started=False))
+
+    def connect(here, direct, relayed):
+        here.remote = here.engine.connect(direct).region("pool")
+        here.peer, here.transfers = here.engine.connect(relayed, wait=False), []
+
+    def write(here, at):
+        here.transfers.append(here.peer.write(here.regions["data"], here.remote, 0, at, PAGE))
+
+    writer.call(connect, target.address, relay.address)
+    writer.call(write, 0)
+    for name in [writer.name, *map(str, range(others))]:
+        with contextlib.suppress(pyxfer.NotFoundError):
+            target.disconnect(name)
+    time.sleep(SETTLE)  # the stamp's delay counts against it, if the clocks differ
+    writer.call(write, PAGE)
+    relay.start()
+    with pytest.raises(pyxfer.PeerLostError, match="has disconnected this engine"):
+        writer.call(lambda here: here.transfers[0].wait())
+    assert writer.call(lambda here: here.transfers[1].wait())
+    assert not pages[0].any() and (pages[1] == OLD).all()
+
+
+def test_disconnect_fences_a_released_peer_in_its_handshake(stack, target, make_node, released):
+    def write(here, direct, relayed):
+        remote = here.engine.connect(direct).region("pool")
+        here.transfer = here.engine.connect(relayed, wait=False).write(here.regions["data"], remote)
+
+    page, writer = np.zeros(PAGE, np.uint8), make_node("the writer", env=released)
+    target.register(page, "pool")
+    writer.register("data", PAGE, fill=OLD)
+    relay = stack.enter_context(Relay(target.address))
+    caught = relay.catch(b"the writer")
+    writer.call(write, target.address, relay.address)
+    handshake = caught()
+    with contextlib.suppress(pyxfer.NotFoundError):
+        target.disconnect(writer.name)
+    handshake.release()
+    with pytest.raises(pyxfer.Error):
+        writer.call(lambda here: here.transfer.wait())
+    assert not page.any()
+
+
 def test_an_arrival_waits_for_a_part_that_is_late_on_another_handle(engine, target, path):
     """The target does not even know of that part yet."""
     arrival, caught = target.expect(7), path.relay.catch(REQUEST_TO_SEND)
@@ -274,3 +327,13 @@ def test_the_target_checks_each_slice_itself(target, path, forgery):
     with pytest.raises(pyxfer.OutOfRangeError if forgery == "offset" else pyxfer.DeniedError):
         write.wait()
     assert (memory == OLD).all()
+
+
+def test_a_region_is_usable_though_its_announcement_is_late(engine, target, path):
+    caught, page = path.relay.catch(message(8)), np.zeros(PAGE, np.uint8)
+    target.register(page, "new")
+    announcement, remote = caught(), engine.connect(target.address).region("new")
+    transfer = path.write(OLD, remote)
+    assert not transfer.wait(SETTLE)
+    announcement.release()
+    assert transfer.wait() and (page == OLD).all()

@@ -1,12 +1,14 @@
 """Slow is not dead: links that are slow, silent or lossy, between two network namespaces."""
 
+import socket
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import pyxfer
-from harness import KIB, MIB, SETTLE, eventually, pattern
+from harness import KIB, MIB, SETTLE, eventually, flood, pattern
 from rdma.links import Links
 from rdma.pairs import bytes_by_nic, rails
 
@@ -28,9 +30,9 @@ def link_is_up(sender, link):
     return (f"link{link}", f"link{link}") in rails(sender.stats(), "up", "tcp")
 
 
-def two_links(stack, megabits=(1000, 1000), nbytes=MIB):
+def two_links(stack, megabits=(1000, 1000), nbytes=MIB, **options):
     links = stack.enter_context(Links(megabits))
-    sender, receiver = links.pair(nbytes, workers=2)
+    sender, receiver = links.pair(nbytes, workers=2, **options)
     eventually(lambda: link_is_up(sender, 0) and link_is_up(sender, 1))
     return links, sender, receiver
 
@@ -90,16 +92,83 @@ def test_a_silent_link_is_found_by_its_missing_acknowledgements(stack, link, dir
     assert np.array_equal(receiver.memory("pool"), sender.memory("data"))
 
 
-def test_no_link_is_blamed_for_a_peer_that_pauses(stack):
-    _, sender, receiver = two_links(stack, nbytes=16 * MIB)
-    for _ in range(3):
-        sender.start(lambda here: here.write().wait())
-        time.sleep(0.02)
+@pytest.mark.parametrize("old", [0, 1], ids=["old-to-new", "new-to-old"])
+def test_a_link_fails_and_returns_beside_a_released_peer(stack, released, old):
+    environments = [released if end == old else None for end in (0, 1)]
+    links, sender, receiver = two_links(stack, environments=environments)
+    links.cut(0)
+    eventually(lambda: move(sender, notify=b"!") and not link_is_up(sender, 0))
+    assert np.array_equal(receiver.memory("pool"), pattern(MIB, 1))
+    links.heal(0)
+    eventually(lambda: move(sender, notify=b"!") and link_is_up(sender, 0))
+
+
+def write_for(here, seconds, nbytes):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        here.write(0, 0, nbytes).wait()
+
+
+@pytest.mark.parametrize("nbytes", [256, 16 * MIB])
+def test_no_link_is_blamed_for_a_peer_that_pauses(stack, nbytes):
+    """Its kernel then delays some acknowledgements, and not others."""
+    _, sender, receiver = two_links(stack, nbytes=nbytes)
+    sender.start(write_for, 2, nbytes)
+    for pause in [0.06] * 12 + [2 * SETTLE]:
+        time.sleep(0.05)
         receiver.freeze()
-        time.sleep(2 * SETTLE)
+        time.sleep(pause)
         receiver.thaw()
-        assert sender.result()
+    sender.result()
     assert not errors(sender)
+
+
+def test_no_link_is_blamed_for_a_lost_packet(stack):
+    links, sender, _ = two_links(stack)
+    links.lose(2)
+    sender.call(write_for, 2, 4 * KIB)
+    assert not errors(sender)
+
+
+def test_a_window_recovers_behind_a_queue_that_others_have_filled(stack):
+    def sink(here):
+        here.server = socket.create_server(("10.78.0.2", 7000))
+        threading.Thread(target=drain, args=[here.server], daemon=True).start()
+
+    def drain(server):
+        with server.accept()[0] as connection:
+            while connection.recv(MIB):
+                pass
+
+    def fill(here):
+        with socket.create_connection(("10.78.0.2", 7000)) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            for _ in range(1000):
+                connection.sendall(bytes(MIB))
+
+    links = stack.enter_context(Links([200], "60ms"))
+    sender, _ = links.pair(4 * MIB, workers=1)
+    move(sender)
+    links.child(1).call(sink)
+    before = links.bytes_on_wire(0)
+    links.child(0).start(fill)
+    eventually(lambda: links.bytes_on_wire(0) > before + 16 * MIB)
+    move(sender)
+    before = links.bytes_on_wire(0)
+    move(sender)
+    assert links.bytes_on_wire(0) - before < 12 * 4 * MIB
+
+
+def test_the_small_lane_keeps_off_a_much_slower_link(stack):
+    def lane_beside_bulk(here):
+        bulk = flood(here.peer.write, here.regions["data"], here.peer.region("pool"))
+        for _ in range(100):
+            here.write(0, 0, 16 * KIB).wait()
+        bulk.cancel()
+        return [rail for rail in here.engine.stats()["peers"][0]["rails"] if rail["lane"] == 255]
+
+    _, sender, _ = two_links(stack, (1000, 8), 4 * MIB)
+    assert [rail["local"] for rail in sender.call(lane_beside_bulk)] == ["link0"]
 
 
 def test_a_link_that_drops_large_packets_stays_out_until_it_is_mended(stack):

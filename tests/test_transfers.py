@@ -168,6 +168,16 @@ def test_access_is_enforced(engine, node, peer):
     assert not node.memory("write").any()
 
 
+def test_one_forbidden_piece_moves_nothing(engine, node, peer):
+    node.register("open", 4 * MIB)
+    node.register("guarded", 4 * MIB, access="read")
+    local = engine.register(pattern(4 * MIB, 1))
+    fields = [pyxfer.Field(local, peer.region(name), 4 * MIB) for name in ("open", "guarded")]
+    with pytest.raises(pyxfer.DeniedError):
+        peer.write_grid(fields, [0], [0]).wait()
+    assert not node.memory("open").any()
+
+
 def test_regions_come_and_go_while_connected(engine, node, peer):
     local, handles = engine.register(pattern(KIB, 1)), []
     for _ in range(3):

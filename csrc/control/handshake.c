@@ -64,7 +64,7 @@ pyxfer_status handshake_answer_hello(struct handshake *handshake, struct bytes h
     bool has_secret = get_u8(&in);
     read_nonce(handshake, &in);
     if (in.failed)
-        return wire_violation(error, "a malformed greeting");
+        return wire_violation(error, "a malformed handshake");
     if (has_secret != (handshake->secret->key != NULL))
         return error_set(error, PYXFER_UNAUTHENTICATED,
                          "only the %s has a secret; give both the same PYXFER_SECRET",
@@ -110,7 +110,7 @@ pyxfer_status handshake_unseal(struct handshake *handshake, enum frame_type type
                                struct bytes *body, struct error *error)
 {
     if (body->length < PROOF_SIZE)
-        return wire_violation(error, "a greeting with no proof");
+        return wire_violation(error, "a handshake with no proof");
     body->length -= PROOF_SIZE;
     record(handshake, type, *body);
     uint8_t proof[PROOF_SIZE];

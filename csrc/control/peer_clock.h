@@ -15,3 +15,6 @@ struct peer_clock {
 void put_stamp(struct writer *out);
 void peer_clock_read_stamp(struct peer_clock *clock, struct reader *in);
 int64_t peer_clock_convert(const struct peer_clock *clock, int64_t time);
+/* Reads a time from before the first stamp, which the peer took after `asked`. The result is by our
+ * clock, and never too early. */
+int64_t peer_clock_read_past(const struct peer_clock *clock, struct reader *in, int64_t asked);

@@ -5,7 +5,6 @@
 #include "initiator/route.h"
 #include "initiator/transfer.h"
 #include "session/connect_info.h"
-#include "session/disconnects.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -52,7 +51,9 @@ static pyxfer_status open_or_join(struct rail *rail, struct error *error)
     return handshake_seal(&rail->handshake, type, out, start, error);
 }
 
-static pyxfer_status read_welcome(struct rail *rail, struct reader *in, struct error *error)
+/* `disconnected` is when the target last disconnected this engine, by our clock, or 0. */
+static pyxfer_status read_welcome(struct rail *rail, struct reader *in, int64_t *disconnected,
+                                  struct error *error)
 {
     struct outgoing_session *session = session_of(rail);
     struct pyxfer_peer *peer = session->peer;
@@ -67,6 +68,9 @@ static pyxfer_status read_welcome(struct rail *rail, struct reader *in, struct e
         if (transport < MAX_TRANSPORTS)
             offers[transport] = offer;
     }
+    if (in->rest.length)
+        *disconnected = peer_clock_read_past(&session->base.channel.clock, in,
+                                             session->paths.candidates->since);
     if (in->failed)
         return wire_violation(error, "a malformed welcome");
     if (*peer->required_name && strcmp(identity.name, peer->required_name) != 0)
@@ -78,15 +82,23 @@ static pyxfer_status read_welcome(struct rail *rail, struct reader *in, struct e
     return PYXFER_OK;
 }
 
-/* Only now do we know whether a disconnect in the meantime was meant for this peer. */
-static void start_transfers(struct pyxfer_peer *peer)
+static bool transfer_is_ping(const struct transfer *transfer)
 {
-    static const struct error why = {PYXFER_CANCELLED, "this engine disconnected it"};
-    int64_t disconnected = disconnects_find(&peer->disconnects, peer->identity.name);
-    disconnects_forget_before(&peer->disconnects, NEVER);
+    return !transfer->batch.bytes && !transfer->commit_flags;
+}
+
+/* Only now do we know whether either end has disconnected the other in the meantime. */
+static void start_transfers(struct pyxfer_peer *peer, int64_t by_peer)
+{
+    static const struct error ours = {PYXFER_CANCELLED, "this engine disconnected it"};
+    static const struct error theirs = {PYXFER_PEER_LOST, "the peer has disconnected this engine"};
+    int64_t by_us = disconnects_find(&peer->disconnects, peer->identity.name);
+    disconnects_clear(&peer->disconnects);
     LIST_EACH (transfer, &peer->transfers, struct transfer, node)
-        if (transfer->handle.submitted <= disconnected)
-            transfer_end(transfer, &why);
+        if (transfer->handle.submitted <= by_us)
+            transfer_end(transfer, &ours);
+        else if (transfer->handle.submitted <= by_peer && !transfer_is_ping(transfer))
+            transfer_end(transfer, &theirs);
         else
             transfer_advance(transfer);
 }
@@ -99,7 +111,9 @@ static pyxfer_status handshake(struct rail *rail, enum frame_type type, struct r
     struct outgoing_session *session = session_of(rail);
     struct outgoing_rail *outgoing = outgoing_rail_of(rail);
     bool opens = !session->has_opened;
-    if ((opens && read_welcome(rail, in, error)) || session_rail_up(&outgoing->member, error))
+    int64_t disconnected = 0;
+    if ((opens && read_welcome(rail, in, &disconnected, error)) ||
+        session_rail_up(&outgoing->member, error))
         return error->status;
     session->has_opened = true;
     session->base.state = SESSION_OPEN;
@@ -107,7 +121,7 @@ static pyxfer_status handshake(struct rail *rail, enum frame_type type, struct r
     schedule_reroute(session);
     if (opens) {
         route_prepare(session);
-        start_transfers(session->peer);
+        start_transfers(session->peer, disconnected);
     }
     return PYXFER_OK;
 }

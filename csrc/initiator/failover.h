@@ -1,6 +1,6 @@
 /* Moving the work of a rail that has failed.
  *
- * Its delayed packets could land on top of a retry. So the slices that it had begun are sent again
+ * Its delayed packets could overwrite a retry. So the slices that it had begun are sent again
  * only after the target has fenced it, by closing its own end.
  */
 #pragma once

@@ -1,7 +1,6 @@
 /* What spans all peers. */
 #include "initiator/route.h"
 #include "initiator/transfer.h"
-#include "session/disconnects.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -124,9 +123,8 @@ bool initiator_disconnect(struct initiator *initiator, const char *name, const s
         if (peer->session && is_named(peer, name)) {
             found = true;
             session_end(&peer->session->base, why);
-        } else if (peer->session && !peer->session->has_opened &&
-                   !disconnects_add(&peer->disconnects, name)) {
-            session_end(&peer->session->base, &(struct error){PYXFER_NO_MEMORY, "out of memory"});
+        } else if (peer->session && !peer->session->has_opened) {
+            disconnects_add(&peer->disconnects, name);
         }
         found |= is_any_ending(peer, name);
     }

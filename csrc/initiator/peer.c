@@ -5,7 +5,6 @@
 #include "initiator/messages.h"
 #include "initiator/route.h"
 #include "initiator/transfer.h"
-#include "session/disconnects.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -47,7 +46,7 @@ static void session_ended(struct session *base, const struct error *why)
         return;
     }
     transfers_end_all(peer, why);
-    disconnects_forget_before(&peer->disconnects, NEVER);
+    disconnects_clear(&peer->disconnects);
     for (struct region *region; (region = table_next(&session->regions, 0));) {
         region->is_lost = true;
         table_remove(&session->regions, region);
@@ -129,7 +128,7 @@ static void peer_destroy(struct domain *domain)
     pthread_mutex_lock(&peer->initiator->lock);
     list_remove(&peer->node);
     pthread_mutex_unlock(&peer->initiator->lock);
-    disconnects_forget_before(&peer->disconnects, NEVER);
+    disconnects_clear(&peer->disconnects);
     free(peer);
 }
 
@@ -143,10 +142,10 @@ pyxfer_status peer_open(struct initiator *initiator, const char *address, const 
     peer->initiator = initiator;
     peer->context = initiator->context;
     peer->transport = peer->logged_transport = CONTROL_TRANSPORT;
-    struct list *lists[] = {&peer->node, &peer->sessions, &peer->disconnects, &peer->transfers,
-                            &peer->draining};
+    struct list *lists[] = {&peer->node, &peer->sessions, &peer->transfers, &peer->draining};
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);
+    disconnects_init(&peer->disconnects);
     text_copy(peer->required_name, sizeof peer->required_name, name);
     pyxfer_status status = peer_set_address(peer, address, error);
     if (!status) {

@@ -6,6 +6,7 @@
 #include "initiator/parts.h"
 #include "initiator/path.h"
 #include "initiator/schedule.h"
+#include "session/disconnects.h"
 #include "session/report.h"
 
 struct initiator {
@@ -33,7 +34,7 @@ struct pyxfer_peer {
     struct identity identity;         /* as of the last session */
     struct outgoing_session *session; /* NULL while there is none */
     struct list sessions;             /* ended ones too, until they are freed */
-    struct list disconnects;          /* since its session began to open */
+    struct disconnects disconnects;   /* since its session began to open */
 
     struct list transfers; /* those that are not completing, the oldest first */
     struct list draining;  /* and those that are, as their memory is still in use */

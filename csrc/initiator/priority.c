@@ -6,6 +6,9 @@
 #define LOWER_SHARE 8
 #define SHORTEST_HOLD (2 * MILLISECOND)
 #define LONGEST_HOLD (200 * MILLISECOND)
+#define QUEUE_TIME (10 * MILLISECOND)
+/* After work of a higher priority, more of it is expected for this long. */
+#define EXPECT_TIME (2 * SECOND)
 
 void priority_note_progress(struct priorities *priorities, enum priority priority, int64_t latency,
                             int64_t now)
@@ -25,4 +28,14 @@ unsigned priority_divisor(const struct priorities *priorities, enum priority pri
             return LOWER_SHARE * MAX(ours / MAX(theirs, 1), 1);
         }
     return 1;
+}
+
+int64_t priority_queue_time(const struct priorities *priorities, enum priority priority,
+                            int64_t now)
+{
+    int64_t time = priority == PRIORITY_LOW ? QUEUE_TIME / 4 : QUEUE_TIME;
+    for (enum priority higher = PRIORITY_HIGH; higher < priority; higher++)
+        if (now - priorities->busy_until[higher] < EXPECT_TIME)
+            return time / 5;
+    return time;
 }

@@ -25,3 +25,7 @@ void priority_note_progress(struct priorities *priorities, enum priority priorit
                             int64_t now);
 /* By how much a rail's window is to be divided for this priority: 1 unless it must hold back. */
 unsigned priority_divisor(const struct priorities *priorities, enum priority priority, int64_t now);
+/* A window holds what its rail can send in this time, which is as long as a more urgent transfer
+ * then waits. */
+int64_t priority_queue_time(const struct priorities *priorities, enum priority priority,
+                            int64_t now);

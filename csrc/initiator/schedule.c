@@ -6,9 +6,6 @@
 
 #include <stdlib.h>
 
-/* A window holds what its rail can send in about this time, which is as long as a more urgent
- * transfer then waits. Low priority keeps to a quarter of it. */
-#define WINDOW_TIME (10 * MILLISECOND)
 /* By more urgent slices, so that none starves in a rail's queue. */
 #define MOST_OVERTAKEN 8
 
@@ -104,6 +101,7 @@ static void assign(struct outgoing_rail *rail, struct slice *slice, int64_t now)
     account(rail, slice, 1);
     note_progress(rail, transfer, now);
     slice->assigned = now;
+    slice->ticks = rail->member.session->ticks;
     slice->in_flight = rail->load.bytes;
     slice->rail_id = rail->member.id;
     rail->load.last_turn = ++transfer->session->scheduler.turns;
@@ -249,6 +247,21 @@ void schedule_remove(struct transfer *transfer)
     schedule(session);
 }
 
+static void adapt_window(struct outgoing_rail *rail, const struct transfer *transfer,
+                         const struct delivery *delivery, int64_t quickest)
+{
+    struct window *window = &rail->load.window;
+    int64_t queueing = priority_queue_time(&transfer->peer->initiator->priorities,
+                                           transfer->priority, delivery->time);
+    window_adapt(window, delivery, queueing + 2 * MAX(quickest, window->base_latency));
+    if (!window_is_stuck(window))
+        return;
+    /* On every lane of the link, or each would push the other down in turn. */
+    SESSION_EACH_RAIL (member, rail->member.session)
+        if (member->rail->network_path == rail->rail.network_path)
+            window_rebase(&outgoing_rail_of(member->rail)->load.window, window->best_latency);
+}
+
 /* Learns from a slice that has been answered, and gives its latency. */
 static int64_t measure(struct outgoing_rail *rail, const struct slice *slice)
 {
@@ -260,15 +273,15 @@ static int64_t measure(struct outgoing_rail *rail, const struct slice *slice)
     note_progress(rail, transfer, now);
     if (!rail->rail.network_path)
         return latency;
-    scheduler->slowest = MAX(latency, scheduler->slowest - scheduler->slowest / 4);
+    scheduler->slowest = MAX(liveness_time_run(rail->member.session, slice->ticks, latency),
+                             scheduler->slowest - scheduler->slowest / 4);
     if (rail_transport(&rail->rail)->one_sided)
         rail->member.slice_time = MIN(latency, rail->load.window.latencies[1]);
     /* All rails of a transport are held to the same latency, or they could not come out equal. */
     int64_t *quickest = &scheduler->quickest[rail->rail.transport];
     *quickest = *quickest ? MIN(*quickest, latency) : latency;
-    int64_t queueing = transfer->priority == PRIORITY_LOW ? WINDOW_TIME / 4 : WINDOW_TIME;
     if (!slice->is_held_back)
-        window_adapt(&rail->load.window, &delivery, queueing + 2 * *quickest);
+        adapt_window(rail, transfer, &delivery, *quickest);
     return latency;
 }
 
@@ -280,7 +293,7 @@ static uint64_t write_expiry(struct outgoing_rail *rail, const struct slice *sli
     int64_t now = clock_now(), delay = session_of(rail)->scheduler.slowest;
     /* A link that has just slowed down shows it here first. So would a silent peer. */
     if (rail->rail.network_path && session->silent_ticks <= PING_TICKS)
-        delay = MAX(delay, now - oldest->assigned);
+        delay = MAX(delay, liveness_time_run(session, oldest->ticks, now - oldest->assigned));
     int64_t expiry = liveness_write_expiry(session, slice->transfer->handle.deadline, delay, now);
     return (uint64_t)MAX(peer_clock_convert(&session->channel.clock, expiry), 1);
 }

@@ -12,6 +12,7 @@ struct slice {
     struct extent extent;
     size_t pieces;
     int64_t assigned;
+    unsigned ticks;     /* of its session at that time */
     uint64_t in_flight; /* on its rail at that time, itself included */
     uint64_t expires;   /* see schedule_next() */
     uint64_t rail_id;
@@ -56,8 +57,8 @@ void schedule_remove(struct transfer *transfer);
 void schedule_reroute(struct outgoing_session *session);
 
 /* Gives the slice that the rail is to send now, or NULL. A write is stamped with the earliest
- * moment at which we might give it up, after which the target drops it: so it cannot land late,
- * when a frozen target thaws. */
+ * moment at which we might give it up, after which the target drops it: so it cannot be written
+ * late, when a frozen target thaws. */
 struct slice *schedule_next(struct outgoing_rail *rail);
 /* The target has answered. `failure` is NULL if the bytes have arrived. */
 void schedule_complete(struct outgoing_rail *rail, struct slice *slice,

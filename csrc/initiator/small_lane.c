@@ -11,28 +11,45 @@ static bool suits_small_lane(const struct path_set *paths, const struct candidat
     return !(path_is_costly(twin) && has_lanes);
 }
 
-static bool route_takes_its_path(const struct route *route, const struct rail *lane)
+/* The route's fastest rail on the same link as the lane, or NULL. */
+static const struct outgoing_rail *find_twin(const struct route *route, const struct rail *lane)
 {
+    const struct outgoing_rail *twin = NULL;
     for (size_t i = 0; i < route->rail_count; i++) {
-        const struct rail *rail = &route->rails[i]->rail;
-        if (rail->transport == lane->transport && rail->network_path == lane->network_path &&
-            !rail_has_failed(rail))
-            return true;
+        const struct outgoing_rail *other = route->rails[i];
+        if (other->rail.transport == lane->transport &&
+            other->rail.network_path == lane->network_path && !rail_has_failed(&other->rail) &&
+            (!twin || other->load.window.best_rate > twin->load.window.best_rate))
+            twin = other;
     }
-    return false;
+    return twin;
+}
+
+static struct outgoing_rail *use_if_fit(struct candidate *lane, const struct route *route,
+                                        const struct outgoing_rail *fastest)
+{
+    struct outgoing_rail *rail = lane->rail;
+    const struct outgoing_rail *twin = find_twin(route, &rail->rail);
+    if (!twin || rail_has_failed(&rail->rail))
+        return NULL;
+    if (!window_is_slow(&twin->load.window, &fastest->load.window)) {
+        lane->is_wanted = true;
+        return rail;
+    }
+    if (!rail->load.slice_count) {
+        lane->is_outdated = true;
+        rail_fail(&rail->rail, &(struct error){PYXFER_CANCELLED, "its link is slow"});
+    }
+    return NULL;
 }
 
 struct outgoing_rail *small_lane_use(struct path_set *paths, const struct route *route,
-                                     const struct outgoing_rail *busy, int64_t now)
+                                     const struct outgoing_rail *fastest, int64_t now)
 {
     struct candidate *lane = paths_small_lane(paths);
-    if (lane->state == PATH_UP) {
-        if (rail_has_failed(&lane->rail->rail) || !route_takes_its_path(route, &lane->rail->rail))
-            return NULL;
-        lane->is_wanted = true;
-        return lane->rail;
-    }
-    const struct candidate *twin = &paths->candidates[busy->path];
+    if (lane->state == PATH_UP)
+        return use_if_fit(lane, route, fastest);
+    const struct candidate *twin = &paths->candidates[fastest->path];
     if (lane->rail || lane->state == PATH_FENCING || !suits_small_lane(paths, twin))
         return NULL;
     lane->transport = twin->transport;

@@ -122,7 +122,7 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
     }
     if (stripe.rail && stripe.rail->load.bulk_count && transfer_is_small(transfer)) {
         struct outgoing_rail *lane =
-            small_lane_use(&transfer->session->paths, route, stripe.rail, now);
+            small_lane_use(&transfer->session->paths, route, survey.fastest, now);
         if (lane && has_room(&lane->load, transfer, window_of(lane)->bytes, false))
             stripe.rail = lane;
     }

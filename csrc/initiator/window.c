@@ -1,6 +1,9 @@
 #include "initiator/window.h"
 
 #define FIRST_WINDOW (64 * KIB)
+#define SMALLEST_WINDOW (SLICES_PER_WINDOW * SMALLEST_SLICE)
+/* Senders that overfill a link would otherwise outbid each other without end. */
+#define LONGEST_BASE_LATENCY (100 * MILLISECOND)
 /* Waking a thread can take this long on any rail. */
 #define LATENCY_NOISE (500 * MICROSECOND)
 #define SHORTEST_REST (20 * MILLISECOND)
@@ -10,7 +13,7 @@ void window_init(struct window *window, uint64_t slice_bytes, bool follows_link,
 {
     uint64_t widest = SLICES_PER_WINDOW * slice_bytes;
     /* A slow link delays a transfer by its first window, and a NIC doubles one in microseconds. */
-    uint64_t first = is_nic ? SLICES_PER_WINDOW * SMALLEST_SLICE : FIRST_WINDOW;
+    uint64_t first = is_nic ? SMALLEST_WINDOW : FIRST_WINDOW;
     *window = (struct window){.bytes = follows_link ? MIN(first, widest) : widest,
                               .widest = widest,
                               .has_found_limit = !follows_link};
@@ -19,6 +22,7 @@ void window_init(struct window *window, uint64_t slice_bytes, bool follows_link,
 void window_measure(struct window *window, const struct delivery *delivery)
 {
     window->measured = delivery->time;
+    window->base_latency = MIN(window->base_latency, delivery->latency);
     window->best_latency = delivery->latency;
     double rate = window->best_rate = (double)delivery->in_flight / (double)delivery->latency;
     for (size_t i = REMEMBERED_SLICES - 1; i; i--) {
@@ -36,6 +40,9 @@ void window_measure(struct window *window, const struct delivery *delivery)
 void window_adapt(struct window *window, const struct delivery *delivery, int64_t target)
 {
     uint64_t bytes = window->bytes;
+    bool is_stuck = delivery->latency > target && bytes == SMALLEST_WINDOW &&
+                    delivery->in_flight <= SMALLEST_WINDOW + SMALLEST_SLICE;
+    window->stuck_slices = is_stuck ? window->stuck_slices + 1 : 0;
     if (delivery->latency > target)
         bytes -= bytes / (delivery->latency > 4 * target ? 2 : 4);
     else if (2 * delivery->in_flight < bytes)
@@ -45,12 +52,19 @@ void window_adapt(struct window *window, const struct delivery *delivery, int64_
     else
         bytes += MIN(window->widest / 64, bytes / 4);
     window->has_found_limit |= bytes < window->bytes || bytes >= window->widest;
-    window->bytes = MIN(MAX(bytes, SLICES_PER_WINDOW * SMALLEST_SLICE), window->widest);
+    window->bytes = MIN(MAX(bytes, SMALLEST_WINDOW), window->widest);
+}
+
+void window_rebase(struct window *window, int64_t latency)
+{
+    window->base_latency = MIN(latency, LONGEST_BASE_LATENCY);
+    window->stuck_slices = 0;
+    window->has_found_limit = false;
 }
 
 /* Both must show it: a full window makes a fast rail's latency long, and a small slice makes its
  * rate low. A far slower rail need not have the longer latency, as both windows keep to one. */
-static bool is_slow(const struct window *window, const struct window *fastest)
+bool window_is_slow(const struct window *window, const struct window *fastest)
 {
     if (window->best_latency > 4 * LATENCY_NOISE && 16 * window->best_rate < fastest->best_rate)
         return true;
@@ -61,7 +75,7 @@ static bool is_slow(const struct window *window, const struct window *fastest)
 bool window_would_delay(struct window *window, const struct window *fastest, uint64_t bytes_left,
                         int64_t now)
 {
-    if (!is_slow(window, fastest))
+    if (!window_is_slow(window, fastest))
         return false;
     int64_t latency = window_latest_latency(window);
     if ((double)bytes_left > 2 * (double)latency * fastest->best_rate)

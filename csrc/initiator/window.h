@@ -16,6 +16,10 @@ struct window {
     double rates[REMEMBERED_SLICES]; /* bytes in a nanosecond */
     int64_t best_latency;            /* 0 until there have been that many */
     double best_rate;
+    /* The latency that is left at the smallest window, if that is long: from a far peer, or a queue
+     * that others have filled. */
+    int64_t base_latency;
+    unsigned stuck_slices; /* in a row that were late, though the window was at its smallest */
     int64_t measured;
     int64_t rest;    /* how long it is passed over for being slow, before it is tried again */
     int64_t rest_at; /* `measured`, as of when that was set */
@@ -34,11 +38,20 @@ void window_measure(struct window *window, const struct delivery *delivery);
 /* `target` is the latency that it should keep to. */
 void window_adapt(struct window *window, const struct delivery *delivery, int64_t target);
 
+/* Whether shrinking has not brought the latency down. window_rebase() then accepts that one. */
+static inline bool window_is_stuck(const struct window *window)
+{
+    return window->stuck_slices >= REMEMBERED_SLICES;
+}
+
+void window_rebase(struct window *window, int64_t latency);
+
 static inline int64_t window_latest_latency(const struct window *window)
 {
     return MAX(window->latencies[0], window->latencies[1]);
 }
 
+bool window_is_slow(const struct window *window, const struct window *fastest);
 /* Whether the `fastest` rail would move all `bytes_left` before a slice on this one could be sure
  * to have arrived. Now and then it says no regardless, so that the rail is measured again. */
 bool window_would_delay(struct window *window, const struct window *fastest, uint64_t bytes_left,

@@ -136,7 +136,7 @@ struct task *task_borrow_woken(struct domain *domain)
 
 bool task_borrow(struct task *task)
 {
-    return suits_caller(task) && (task_signal(task, 0) || worker_recall(task));
+    return suits_caller(task) && (task_signal(task, 0) || worker_take_back(task));
 }
 
 void task_progress(struct task *task, const atomic_uint *status, int64_t deadline)

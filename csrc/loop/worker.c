@@ -30,7 +30,7 @@ void worker_post(struct task *task)
     worker_wake(worker);
 }
 
-bool worker_recall(struct task *task)
+bool worker_take_back(struct task *task)
 {
     struct worker *worker = task->worker;
     if (!worker->has_mail)

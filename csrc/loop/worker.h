@@ -26,7 +26,7 @@ void worker_wake(struct worker *worker);
 /* Passes a task from its owner to its worker. */
 void worker_post(struct task *task);
 /* Takes it back, unless the worker has begun. */
-bool worker_recall(struct task *task);
+bool worker_take_back(struct task *task);
 
 /* Leaves a task with no owner, unless it has work after all. It must be on no list. Only its
  * worker can see to a `poll_due`, and so passes somewhere to put it. */

@@ -86,7 +86,7 @@ bool gpu_payload_has_failed(struct gpu_payload *payload)
     for (size_t i = 0; i < payload->use_count_count && !payload->outcome.status; i++)
         if (use_count_is_closed(payload->use_counts[i]))
             error_set(&payload->outcome, PYXFER_REVOKED,
-                      "the peer withdrew the region or the request");
+                      "the peer unregistered the region or revoked the request");
     return payload->outcome.status;
 }
 

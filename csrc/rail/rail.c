@@ -22,7 +22,7 @@ static bool fail_unlocked(struct rail *rail, struct error why)
 {
     if (rail->is_initiator && rail->in.reading == READING_PREAMBLE &&
         why.status == PYXFER_PEER_LOST && rail->transport == CONTROL_TRANSPORT)
-        error_set(&why, PYXFER_REFUSED, "%s before any greeting; do both ends run pyxfer?",
+        error_set(&why, PYXFER_REFUSED, "%s before the handshake; do both ends run pyxfer?",
                   why.message);
     domain_lock(rail->task.domain);
     rail_fail(rail, &why);

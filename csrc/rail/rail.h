@@ -43,7 +43,7 @@ struct rail_ops {
     int (*reap)(struct rail *rail);
     /* Locked, from rail_fail() on any thread. */
     void (*failed)(struct rail *rail);
-    /* Locked. Nothing from it lands here any more, and the role frees it. */
+    /* Locked. Nothing from it is written here any more, and the role frees it. */
     void (*closed)(struct rail *rail);
 };
 

@@ -21,6 +21,11 @@ void liveness_start(struct session *session)
     timer_set(session->domain, &session->timer, ((clock_now() + tick / 2) / tick + 1) * tick);
 }
 
+int64_t liveness_time_run(const struct session *session, unsigned ticks, int64_t elapsed)
+{
+    return MIN(elapsed, (session->ticks - ticks + 1) * tick_length(session));
+}
+
 int64_t liveness_write_expiry(struct session *session, int64_t deadline, int64_t delay, int64_t now)
 {
     int64_t timeout = session->context->settings.peer_timeout;
@@ -138,6 +143,7 @@ static void judge_rail(struct session_rail *member, int64_t tick)
 void liveness_tick(struct session *session)
 {
     liveness_start(session);
+    session->ticks++;
     session->silent_ticks++;
     SESSION_EACH_RAIL (member, session) {
         member->silent_ticks++;

@@ -15,6 +15,9 @@
 void liveness_start(struct session *session);
 void liveness_tick(struct session *session);
 
+/* Of the time that has elapsed since the session's count was `ticks`, what this process has run. */
+int64_t liveness_time_run(const struct session *session, unsigned ticks, int64_t elapsed);
+
 /* The expiry of a write that is sent now, by our clock: no later than `deadline`, or than the
  * session could be ended for its silence. `delay` is how long slices now take. If that is much of
  * the peer timeout, they would expire on their way, so the session is kept for longer. */

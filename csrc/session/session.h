@@ -24,13 +24,13 @@ struct rail_stall {
     bool has_answered, has_moved_data; /* in the last round */
     bool is_unsure;                    /* it has sent something that may be unacknowledged */
     int64_t since;                     /* when it was first seen waiting in vain, or 0 */
-    unsigned witnessed_rounds;
+    unsigned rounds, witnessed_rounds;
 };
 
 struct session_stalls {
     struct timer timer;
     bool has_other_links;
-    unsigned false_alarms;
+    unsigned false_alarms, unheard_rounds;
     uint64_t last_path; /* that was given up */
     int64_t last_time;
 };
@@ -98,7 +98,7 @@ struct session {
     bool has_lost_rail; /* that was up */
     struct session_stalls stalls;
     int64_t kept_until; /* however silent it is: see liveness_write_expiry() */
-    unsigned silent_ticks;
+    unsigned ticks, silent_ticks;
     struct timer timer; /* for its ticks, and in the end for freeing it */
 };
 

@@ -5,6 +5,13 @@
 #define ROUND_TIME (4 * MILLISECOND)
 /* Besides twice the link's own round trip. TCP at 1 Mbit/s acknowledges every 24 ms. */
 #define STALL_TIME (28 * MILLISECOND)
+/* Linux holds an acknowledgement back for 40 ms and a tick, if its application does not answer. */
+#define DELAYED_STALL_TIME (54 * MILLISECOND)
+/* In the first rounds of a stall, a heartbeat follows what was sent. After a lost packet it is
+ * acknowledged at once, where TCP would wait 200 ms to repeat a lone one. */
+#define PROBING_ROUNDS 3
+/* So many rounds run before any link has answered, as only they may get it to. */
+#define OPENING_ROUNDS 8
 /* In this many rounds of a stall, another link must have answered. One could be the first sign of
  * life after the whole of the peer's host has paused. */
 #define WITNESSED_ROUNDS 3
@@ -25,6 +32,11 @@ static bool share_path(const struct session_rail *a, const struct session_rail *
     return a->rail->network_path == b->rail->network_path;
 }
 
+static void clear(struct rail_stall *stall)
+{
+    stall->since = stall->rounds = stall->witnessed_rounds = 0;
+}
+
 /* Returns whether an answer is still due on it. */
 static bool observe(struct session_rail *member)
 {
@@ -40,15 +52,17 @@ static bool observe(struct session_rail *member)
                                                     sample->bytes - last->bytes >= DATA_BYTES);
     stall->is_unsure = activity.sent || (is_fresh ? sample->is_waiting : stall->is_unsure);
     if (activity.received || has_moved || (is_fresh && !sample->is_waiting))
-        stall->since = stall->witnessed_rounds = 0;
+        clear(stall);
     if (is_fresh && sample->is_waiting && !activity.received && !stall->since)
         stall->since = sample->time;
     stall->last_sample = *sample;
     bool is_due = member->has_slices || stall->is_unsure;
     if (is_due && !activity.received) {
-        /* This gives the far kernel something to acknowledge, and a reason not to delay that. */
+        /* This gives the far kernel something to acknowledge. */
         if (member->has_slices || stall->since)
             liveness_ping(member);
+        if (stall->since && stall->rounds++ < PROBING_ROUNDS)
+            liveness_send_heartbeat(member);
         rail_request_sample(member->rail);
     }
     return is_due || activity.received;
@@ -71,7 +85,7 @@ static struct session_rail *gather_evidence(struct session_rail *stalled)
     }
     /* Its packets wait behind those of another lane. */
     if (is_queued)
-        stalled->stall.since = stalled->stall.witnessed_rounds = 0;
+        clear(&stalled->stall);
     else if (witness)
         stalled->stall.witnessed_rounds++;
     return is_queued ? NULL : witness;
@@ -82,8 +96,10 @@ static bool is_dead(const struct session_rail *member)
     const struct rail_stall *stall = &member->stall;
     /* A NIC tells of whole slices only. */
     int64_t round_trip = MAX(stall->last_sample.round_trip, member->slice_time);
+    int64_t patience =
+        (stall->last_sample.may_be_delayed ? DELAYED_STALL_TIME : STALL_TIME) + 2 * round_trip;
     return stall->since && stall->witnessed_rounds >= WITNESSED_ROUNDS &&
-           stall->last_sample.time - stall->since > (STALL_TIME + 2 * round_trip)
+           stall->last_sample.time - stall->since > patience
                                                         << member->session->stalls.false_alarms;
 }
 
@@ -128,9 +144,11 @@ static void next_round(struct session *session)
 static void run_round(struct timer *timer)
 {
     struct session *session = CONTAINER_OF(timer, struct session, stalls.timer);
-    bool goes_on = false;
-    SESSION_EACH_RAIL (member, session)
+    bool goes_on = false, is_heard = session->silent_ticks <= PING_TICKS;
+    SESSION_EACH_RAIL (member, session) {
         goes_on |= is_watched(member) && observe(member);
+        is_heard |= member->activity.received;
+    }
     SESSION_EACH_RAIL (member, session) {
         struct session_rail *witness =
             is_watched(member) && member->stall.since ? gather_evidence(member) : NULL;
@@ -138,7 +156,8 @@ static void run_round(struct timer *timer)
             give_up(member, witness);
     }
     /* If all is silent, it is the peer, which is for the ticks to judge. */
-    if (goes_on && session->state == SESSION_OPEN && session->silent_ticks <= PING_TICKS)
+    if (goes_on && session->state == SESSION_OPEN &&
+        (is_heard || ++session->stalls.unheard_rounds < OPENING_ROUNDS))
         next_round(session);
 }
 
@@ -148,6 +167,7 @@ void stall_watch(struct session *session)
     if (stalls->has_other_links && !timer_is_set(&stalls->timer) &&
         session->state == SESSION_OPEN) {
         stalls->timer.fire = run_round;
+        stalls->unheard_rounds = 0;
         next_round(session);
     }
 }
@@ -166,9 +186,20 @@ void stall_note_rail_up(struct session_rail *member)
     }
 }
 
+/* On the control connection they wait behind no data. */
+static void return_messages(struct session *session)
+{
+    SESSION_EACH_RAIL (member, session)
+        if (!rail_transport(member->rail) && is_watched(member) && !member->silent_ticks &&
+            !member->is_pinged && !member->stall.since && !member->stall.last_sample.is_waiting)
+            session_move_messages(session, member);
+}
+
 void stall_tick(struct session *session)
 {
     struct session_stalls *stalls = &session->stalls;
+    if (session->is_initiator)
+        return_messages(session);
     if (stalls->false_alarms && clock_now() - stalls->last_time > FORGET_TIME) {
         stalls->false_alarms--;
         stalls->last_time += FORGET_TIME;

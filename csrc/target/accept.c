@@ -3,7 +3,6 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "session/connect_info.h"
-#include "session/disconnects.h"
 #include "target/arrival.h"
 #include "target/messages.h"
 #include "target/regions.h"
@@ -17,7 +16,7 @@ static void session_ended(struct session *base, const struct error *why)
     rts_fail_all(incoming_of(base), why);
 }
 
-/* What an initiator gave up on must not land after what it sends now. So its new session says
+/* What an initiator gave up on must not be written after what it sends now. So its new session says
  * nothing, and thus shows no region, until those that have ended are gone. */
 static bool must_wait(const struct incoming_session *session)
 {
@@ -140,10 +139,14 @@ static pyxfer_status welcome(struct incoming_rail *incoming, bool opens, struct 
     struct writer *out = &rail->out.frames;
     size_t start = frame_begin(out, FRAME_WELCOME, 0);
     if (opens) {
-        put_raw(out, incoming->member.session->identity.token, WIRE_TOKEN_SIZE);
+        const struct identity *peer = &incoming->member.session->identity;
+        put_raw(out, peer->token, WIRE_TOKEN_SIZE);
         put_identity(out, rail->context);
         put_stamp(out);
         put_offers(out, rail->context);
+        int64_t disconnected = disconnects_find(&incoming->target->disconnects, peer->name);
+        if (disconnected)
+            put_u64(out, (uint64_t)disconnected);
     }
     if (!handshake_seal(&rail->handshake, FRAME_WELCOME, out, start, error) &&
         !session_rail_up(&incoming->member, error))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batch/batch.h"
+#include "session/disconnects.h"
 #include "session/session.h"
 #include "target/target.h"
 
@@ -27,7 +28,7 @@ struct target {
     struct listener *listeners;
     struct list unauthenticated; /* rails that have no session yet, the oldest first */
     struct timer handshake_timer;
-    struct list disconnects; /* since the oldest of those was accepted */
+    struct disconnects disconnects;
 };
 
 struct incoming_session {

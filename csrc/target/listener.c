@@ -1,6 +1,5 @@
 #include "target/listener.h"
 
-#include "session/disconnects.h"
 #include "session/liveness.h"
 #include "target/accept.h"
 #include "transport/stream/socket.h"
@@ -41,10 +40,7 @@ static void tick_handshakes(struct timer *timer)
         if (incoming->member.silent_ticks++ * LONGEST_TICK > HANDSHAKE_TIME)
             rail_fail(&incoming->rail,
                       &(struct error){PYXFER_TIMED_OUT, "the handshake took too long"});
-    const struct incoming_rail *oldest =
-        LIST_FRONT(&target->unauthenticated, struct incoming_rail, member.node);
-    disconnects_forget_before(&target->disconnects, oldest ? oldest->accepted : NEVER);
-    if (oldest)
+    if (!list_empty(&target->unauthenticated))
         timer_set(&target->domain, timer, clock_now() + LONGEST_TICK);
 }
 

@@ -47,7 +47,7 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
         rts_commit(session, id);
 }
 
-/* Closing the rail answers, as only then can nothing more land. */
+/* Closing the rail answers, as only then can nothing more be written. */
 static void receive_fence(struct session *session, uint64_t id)
 {
     static const struct error why = {PYXFER_PEER_LOST, "the initiator gave the rail up"};

@@ -20,5 +20,5 @@ bool revocation_is_fenced(const struct incoming_session *session, uint64_t numbe
 /* Whether the initiator has yet to confirm, and is not late. */
 bool revocation_is_awaited(const struct incoming_session *session, uint64_t number);
 
-/* Tells the initiator that nothing from that rail can land any more. */
+/* Tells the initiator that nothing from that rail can be written any more. */
 void revocation_send_fenced(struct session *session, uint64_t rail_id, const struct error *why);

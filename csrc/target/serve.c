@@ -8,7 +8,8 @@
 
 static pyxfer_status revoked(struct error *error)
 {
-    return error_set(error, PYXFER_REVOKED, "the peer withdrew the region or the request");
+    return error_set(error, PYXFER_REVOKED,
+                     "the peer unregistered the region or revoked the request");
 }
 
 /* Holds the grant and the regions, and lists their use counts. */

@@ -1,5 +1,4 @@
 /* What spans all incoming sessions. */
-#include "session/disconnects.h"
 #include "session/report.h"
 #include "target/arrival.h"
 #include "target/listener.h"
@@ -16,7 +15,7 @@ struct target *target_new(struct context *context)
     target->context = context;
     list_init(&target->sessions);
     list_init(&target->unauthenticated);
-    list_init(&target->disconnects);
+    disconnects_init(&target->disconnects);
     arrivals_init(&target->arrivals);
     return target;
 }
@@ -25,7 +24,7 @@ void target_free(struct target *target)
 {
     if (!target)
         return;
-    disconnects_forget_before(&target->disconnects, NEVER);
+    disconnects_clear(&target->disconnects);
     free(target->listeners);
     free(target);
 }
@@ -67,8 +66,7 @@ static bool is_any_ending(const struct target *target, const char *name)
 bool target_disconnect(struct target *target, const char *name, const struct error *why)
 {
     domain_lock(&target->domain);
-    if (!list_empty(&target->unauthenticated) && !disconnects_add(&target->disconnects, name))
-        handshakes_fail_all(target, &(struct error){PYXFER_NO_MEMORY, "out of memory"});
+    disconnects_add(&target->disconnects, name);
     EACH_INCOMING (session, target)
         if (!strcmp(session->base.identity.name, name))
             session_end(&session->base, why);

@@ -71,9 +71,10 @@ struct connection_sample {
     uint64_t path; /* not 0, and the same for connections between the same two addresses or NICs */
     uint64_t acknowledgements; /* changes whenever the far kernel or NIC is heard */
     uint64_t bytes;            /* that have crossed, if known */
-    bool is_waiting;    /* for that kernel or NIC, which has room, to acknowledge something */
-    int64_t round_trip; /* a generous one; 0 if unknown */
-    int64_t time;       /* the core sets it */
+    bool is_waiting;     /* for that kernel or NIC, which has room, to acknowledge something */
+    bool may_be_delayed; /* that acknowledgement, on purpose */
+    int64_t round_trip;  /* a generous one; 0 if unknown */
+    int64_t time;        /* the core sets it */
 };
 
 static inline uint64_t connection_path(const char *local_name, const char *remote_name)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -123,6 +124,18 @@ def test_ranks_share_one_port_and_hand_it_on(make_node, stack):
     eventually(lambda: engines() == ["rank-1"])
     ranks[0].call(lambda here: here.engine.close())
     eventually(lambda: not stores.listens(port))
+
+
+def test_silent_clients_of_the_exporter_hold_few_descriptors(make_node, stack):
+    (port,) = stores.free_ports(1)
+    node = make_node(env={"PYXFER_PROMETHEUS": str(port)})
+    eventually(lambda: scrape(port))
+    before = node.descriptors()
+    for _ in range(60):
+        stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        time.sleep(0.005)  # its backlog is short
+    assert scrape(port)
+    eventually(lambda: node.descriptors() <= before + 16)
 
 
 @pytest.mark.parametrize("value", ["yes", "1", "host:", "70000"])

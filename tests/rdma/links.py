@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness import ISOLATED, Node
+from harness import ISOLATED, Child, Node
 
 
 class Links(contextlib.ExitStack):
@@ -61,6 +61,16 @@ class Links(contextlib.ExitStack):
     def down(self, link):
         self._run(1, f"ip link set link{link} down")
 
+    def lose(self, per_mille):
+        """Packets at random, on every link."""
+        for end in 0, 1:
+            self._run(end, "nft add table ip lose")
+            self._run(end, "nft add chain ip lose in { type filter hook input priority 0 ; }")
+            self._run(end, f"nft add rule ip lose in numgen random mod 1000 < {per_mille} drop")
+
+    def child(self, end):
+        return self.enter_context(Child(prefix=self._enter(end)))
+
     def node(self, end, **settings):
         interfaces = ",".join(f"link{link}" for link in range(len(self.megabits)))
         settings |= {"transports": "tcp", "interfaces": interfaces, "secret": "links"}
@@ -68,7 +78,7 @@ class Links(contextlib.ExitStack):
             Node(prefix=self._enter(end), listen=f"10.78.0.{end + 1}", **settings)
         )
 
-    def pair(self, nbytes, **settings):
+    def pair(self, nbytes, environments=(None, None), **settings):
         """A sender whose `here.write()` starts to write its "data" to the receiver's "pool"."""
 
         def prepare(here):
@@ -76,7 +86,7 @@ class Links(contextlib.ExitStack):
             here.write = functools.partial(here.peer.write, here.regions["data"], remote)
             here.read = functools.partial(here.peer.read, here.regions["data"], remote)
 
-        sender, receiver = self.node(0, **settings), self.node(1, **settings)
+        sender, receiver = (self.node(end, env=environments[end], **settings) for end in (0, 1))
         sender.register("data", nbytes, seed=1)
         receiver.register("pool", nbytes, fill=1)
         sender.connect(receiver.address)

@@ -26,7 +26,7 @@ struct side {
     _Alignas(128) _Atomic uint64_t sent;
     _Alignas(128) _Atomic uint64_t received;
     _Atomic int64_t step_time;       /* that its last whole step of receiving took */
-    _Alignas(128) atomic_uint sleep; /* what to ring its bell for; cleared by whoever rings */
+    _Alignas(128) atomic_uint sleep; /* what to wake it for; cleared by whoever does */
     _Alignas(4096) char ring[RING_BYTES];
 };
 
@@ -243,8 +243,8 @@ static int ring_wake(struct connection *connection, bool signalled)
         atomic_store_explicit(&self->ours->sleep, 0, memory_order_relaxed);
     self->asleep = false;
     if (signalled && self->shared) {
-        char rings[256];
-        ssize_t count = recv(connection->fd, rings, sizeof rings, 0);
+        char wake_ups[256];
+        ssize_t count = recv(connection->fd, wake_ups, sizeof wake_ups, 0);
         self->hung_up |= count == 0 || (count < 0 && errno != EAGAIN);
     }
     return 0;

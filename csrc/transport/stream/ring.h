@@ -1,5 +1,5 @@
 /* A connection between two processes of one user on one host: two rings in a sealed memfd, and a
- * unix socket that hands the memfd over, rings the bell for a sleeper, and tells of the peer's
+ * unix socket that hands the memfd over, wakes a sleeper, and tells of the peer's
  * death. */
 #pragma once
 

@@ -163,6 +163,8 @@ static void socket_sample(struct connection *connection, struct connection_sampl
     /* What this host could not even send, for want of a carrier or a route, counts too. */
     sample->is_waiting =
         info.tcpi_unacked || (info.tcpi_notsent_bytes && info.tcpi_snd_wnd > 2 * info.tcpi_snd_mss);
+    /* A repeated segment is acknowledged at once. */
+    sample->may_be_delayed = info.tcpi_unacked && !info.tcpi_retrans;
     sample->round_trip = (info.tcpi_rtt + 2 * (int64_t)info.tcpi_rttvar) * MICROSECOND;
 }
 
