@@ -1,6 +1,9 @@
 """CUDA IPC: which route memory takes, and how long peers keep it mapped."""
 
+import os
 import resource
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,6 +143,21 @@ def test_an_engine_reaches_its_own_process(make_node, allocator):
     assert node.move("write", "from", "to") == ["cuda"]
     assert np.array_equal(node.memory("to"), pattern(3 * MIB, 1))
     node.call(unregister, "from")
+
+
+def test_a_sandbox_that_names_the_caller_as_every_peer_does_not_confuse_processes(
+    make_pair, tmp_path
+):
+    source, built = Path(__file__).with_name("own_credentials.c"), tmp_path / "own_credentials.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", source, "-o", built], check=True)
+    nodes = make_pair(2 * MIB, env={"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {built}"})
+    for seed, direction in enumerate(("write", "read")):
+        assert check_move(*nodes, direction, PAGES, seed=seed) == ["cuda"]
+    node = nodes[0]
+    node.register("to", 2 * MIB)
+    node.connect(node.address)
+    assert node.move("write", "kv", "to") == ["cuda"]
+    assert np.array_equal(node.memory("to"), node.memory("kv"))
 
 
 def test_two_gpus_of_one_process_are_staged(make_node):

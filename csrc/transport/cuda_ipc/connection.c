@@ -3,6 +3,7 @@
 #include "transport/stream/ring.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 static const struct error forgotten = {PYXFER_PEER_LOST, "the connection was closed"};
 
@@ -15,21 +16,51 @@ void own_copy_drop(struct own_copy *own)
     copy_leave_line(&own->user);
 }
 
-static pid_t pid_of(const struct connection *ring)
+static uint64_t process_salt;
+static _Atomic uint64_t token_count;
+
+static void make_salt(void)
+{
+    struct error ignored;
+    random_fill(&process_salt, sizeof process_salt, &ignored);
+}
+
+uint64_t ipc_process_id(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_salt);
+    return process_salt + (uint64_t)getpid();
+}
+
+/* The count is in the upper half, as the ids of forked processes differ only in the lower. */
+static uint64_t new_token(void)
+{
+    return ipc_process_id() + (++token_count << 32);
+}
+
+static bool is_own_token(uint64_t token)
+{
+    uint64_t distance = token - ipc_process_id();
+    return !(uint32_t)distance && (distance >> 32) - 1 < token_count;
+}
+
+/* Gives 0 if it is unknown. Older gVisor sandboxes name the caller as the peer of every socket, and
+ * a peer that passed for this process would have its addresses read from this process's memory. */
+static pid_t pid_of(const struct connection *ring, bool same_process)
 {
     struct ucred peer = {0};
     getsockopt(ring->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-    return peer.pid;
+    return peer.pid == getpid() && !same_process ? 0 : peer.pid;
 }
 
 /* The connector hands over a socket with its first connection, and later ones only name it. */
 static pyxfer_status find_peer(struct ipc_connection *self, struct error *error)
 {
     int socket = ring_take_passed_fd(self->ring);
+    pid_t pid = pid_of(self->ring, is_own_token(self->token));
     if (socket >= 0)
-        self->peer =
-            ipc_peer_open(self->home, socket, pid_of(self->ring), self->token, false, error);
-    else if (!(self->peer = ipc_peer_find(self->home, pid_of(self->ring), self->token)))
+        self->peer = ipc_peer_open(self->home, socket, pid, self->token, false, error);
+    else if (!(self->peer = ipc_peer_find(self->home, pid, self->token)))
         error_set(error, PYXFER_PEER_LOST, "the mappings of an earlier connection are gone");
     if (!self->peer)
         return error->status;
@@ -138,9 +169,7 @@ static pyxfer_status connect_first(struct ipc_home *home, struct ipc_destination
                                    struct connection **ring, struct error *error)
 {
     int ends[2];
-    uint64_t token = 0;
-    if (destination->keeps_mappings && random_fill(&token, sizeof token, error))
-        return error->status;
+    uint64_t token = destination->keeps_mappings ? new_token() : 0;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
         return error_from_errno(error, "cannot make a socket for CUDA IPC");
     socket_own(ends[0]);
@@ -150,7 +179,8 @@ static pyxfer_status connect_first(struct ipc_home *home, struct ipc_destination
         socket_close(ends[0]);
         return status;
     }
-    if (!(destination->peer = ipc_peer_open(home, ends[0], pid_of(*ring), token, true, error))) {
+    pid_t pid = pid_of(*ring, destination->same_process);
+    if (!(destination->peer = ipc_peer_open(home, ends[0], pid, token, true, error))) {
         (*ring)->ops->close(*ring);
         return error->status;
     }

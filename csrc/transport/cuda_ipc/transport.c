@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* After a driver refuses a peer's memory, that peer's transfers are staged for this long. */
 #define REFUSAL_LASTS (60 * SECOND)
@@ -28,7 +27,6 @@ struct ipc_plan {
     struct path path;
     struct ipc_home *home;
     struct ipc_destination destination;
-    bool same_process;
 };
 
 struct registration {
@@ -39,22 +37,6 @@ struct registration {
 static struct ipc *ipc_of(struct transport *transport)
 {
     return CONTAINER_OF(transport, struct ipc, transport);
-}
-
-static uint64_t process_salt;
-
-static void make_salt(void)
-{
-    struct error ignored;
-    random_fill(&process_salt, sizeof process_salt, &ignored);
-}
-
-/* A pid alone could be that of a process in another container. */
-static uint64_t process_token(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_salt);
-    return process_salt + (uint64_t)getpid();
 }
 
 /* The process may start CUDA later, so this does not look for a GPU. */
@@ -84,7 +66,7 @@ static void ipc_close(struct transport *transport)
 
 static void ipc_offer(struct transport *transport, struct writer *offer)
 {
-    put_u64(offer, process_token());
+    put_u64(offer, ipc_process_id());
     rendezvous_write_offer(ipc_of(transport)->name, offer);
     put_u8(offer, KEEPS_MAPPINGS);
 }
@@ -101,7 +83,7 @@ static pyxfer_status ipc_plan(struct transport *transport, struct bytes offer,
     *plan = (struct ipc_plan){.plan = {.count = 1, .paths = &plan->path},
                               .path = {.choices = 1, .local_name = "gpu", .remote_name = "gpu"},
                               .home = &ipc_of(transport)->home,
-                              .same_process = get_u64(&reader) == process_token()};
+                              .destination.same_process = get_u64(&reader) == ipc_process_id()};
     if (rendezvous_read_offer(&reader, plan->destination.name, error)) {
         free(plan);
         return error->status;
@@ -140,7 +122,7 @@ static unsigned ipc_cost(struct transport *transport, const struct plan *plan, s
     /* Within a process, access between GPUs is the application's to switch on. A GPU that
      * CUDA_VISIBLE_DEVICES hides can often be mapped, but only trying tells. */
     bool works = ours && (ours == theirs ||
-                          (!plan_of(plan)->same_process &&
+                          (!plan_of(plan)->destination.same_process &&
                            (!theirs || (can_read(ours, theirs) && can_read(theirs, ours)))));
     return works ? COST_DEVICE_TO_DEVICE : COST_IMPOSSIBLE;
 }
