@@ -37,7 +37,8 @@ def environment(pci=("0000:3b:00.0", "0000:5e:00.0"), allocator="default", witho
     async. `without` names what the host lacks: dmabuf, jit (for PTX), p2p (between GPUs), ordering
     (of a NIC's writes, which then need a flush), descriptors (for expandable memory), primary
     (allocations are then in some other context), isolation (a process can open its own handles),
-    routing (a GPU reads zeros from another, with no error), compiler (the kernel drops a byte).
+    routing (a GPU reads zeros from another, with no error), compiler (the kernel drops a byte),
+    loops (each warp makes only its first move).
 
     `habits` names what a real driver does that makes tests slower or their failures less plain:
     slow (each mapping takes 2 ms, and each launch waits 2.4 ms for its turn), exclusive (a call

@@ -146,11 +146,14 @@ static void run_kernel(CUcontext context, const struct work *work)
     tally("copied by index", indexed);
     /* A compiler that gets the kernel wrong, by one byte. */
     moves->bytes -= lacks("compiler") && !moves->listed;
+    /* Or one with which a warp stops after its first move. */
+    size_t warps = work->blocks * (BLOCK_THREADS / WARP_THREADS);
+    uint32_t count = (uint32_t)(lacks("loops") ? MIN(work->count, warps) : work->count);
     pthread_mutex_unlock(&lock);
     gridDim.x = work->blocks;
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < BLOCK_THREADS; threadIdx.x++)
-            pyxfer_copy(moves, (uint32_t)work->count, &seen);
+            pyxfer_copy(moves, count, &seen);
     REQUIRE(seen.has_started);
     free(moves);
     pthread_mutex_lock(&lock);

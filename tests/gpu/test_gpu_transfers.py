@@ -191,6 +191,12 @@ def test_copy_engines_replace_a_kernel_that_does_not_work(
     eventually(lambda: logged.append(capfd.readouterr().err) or reason in "".join(logged))
 
 
+def test_the_self_test_takes_each_warp_past_its_first_move(make_node):
+    node = make_node(double={"without": ["loops"]})
+    node.register("kv", MIB)
+    assert [gpu["copies_by"] for gpu in node.stats()["gpus"]] == ["copy engines"]
+
+
 def test_the_kernel_passes_its_self_test(make_node):
     node = make_node()
     node.register("kv", MIB)

@@ -8,6 +8,7 @@
 
 #define HALF (MIB / 2) /* the source, and then the destination */
 #define PIECES 5
+#define FILLERS 100 /* for each skew, so that every warp of a usual launch takes several moves */
 
 struct trial {
     struct copy *copy;
@@ -45,6 +46,8 @@ static void add_all(struct trial *trial)
             for (unsigned listed = 0; listed <= (TO_IS_LISTED | FROM_IS_LISTED); listed++)
                 add(trial, listed ? PIECES : 1, lengths[length], skews[skew][0], skews[skew][1],
                     listed);
+        for (uint32_t filler = 0; filler < FILLERS; filler++)
+            add(trial, 1, 1 + filler % 16, skews[skew][0], skews[skew][1], 0);
     }
 }
 
