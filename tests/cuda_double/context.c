@@ -22,6 +22,7 @@ static struct counter {
     char name[48];
     long value;
     CUresult fault;
+    bool fails_once;
 } counters[128];
 
 static struct counter *counter(const char *name)
@@ -57,6 +58,15 @@ void double_fail(const char *name, CUresult result)
 {
     pthread_mutex_lock(&lock);
     counter(name)->fault = result;
+    pthread_mutex_unlock(&lock);
+}
+
+/* Only its next use fails. */
+void double_fail_once(const char *name, CUresult result)
+{
+    pthread_mutex_lock(&lock);
+    counter(name)->fault = result;
+    counter(name)->fails_once = true;
     pthread_mutex_unlock(&lock);
 }
 
@@ -148,7 +158,11 @@ CUresult begin_call(const char *name, enum need need)
         return current() ? current()->fault : INVALID_CONTEXT;
     if (need == NO_CAPTURE && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && spoil_captures())
         return CAPTURE_UNSUPPORTED;
-    return counter(name)->fault;
+    struct counter *call = counter(name);
+    CUresult fault = call->fault;
+    call->fault = call->fails_once ? CUDA_SUCCESS : fault;
+    call->fails_once = false;
+    return fault;
 }
 
 void end_call(const CUresult *refusal)

@@ -57,6 +57,18 @@ def test_after_waking_the_new_bytes_move(make_pools, transport, direction):
     assert contents(destination) == [{2}, {2}, {3}, {2}]
 
 
+def test_a_chunk_that_was_away_just_as_it_was_exported_is_still_watched(make_node):
+    source, destination = make_node(double={}), make_node(double={})
+    source.register_pool(CHUNKS, 1)
+    destination.register_pool(CHUNKS, 0)
+    source.call(lambda here: here.gpu.driver.double_fail_once(b"cuMemRetainAllocationHandle", 1))
+    source.connect(destination.address)
+    assert source.move("write", "kv", "kv") == ["cuda"]
+    source.call(remap, 2, [0])
+    assert source.move("write", "kv", "kv") == ["cuda"]
+    assert contents(destination) == [{2}, {1}, {1}, {1}]
+
+
 @transports
 @directions
 @pytest.mark.parametrize("sleeper", ["source", "destination"])

@@ -153,8 +153,7 @@ pyxfer_status device_register(struct devices *devices, struct memory *memory, st
     cuda.cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                                (uintptr_t)memory->address);
     gpu_leave(mode);
-    memory->pages =
-        pages_open(copier->gpu, (uintptr_t)memory->address, memory->length, false, error);
+    memory->pages = pages_open(copier->gpu, (uintptr_t)memory->address, memory->length, error);
     return memory->pages ? PYXFER_OK : error->status;
 }
 

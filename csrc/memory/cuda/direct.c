@@ -142,7 +142,7 @@ pyxfer_status device_pin(struct devices *devices, struct memory *memory, struct 
     if (!pin)
         return error_no_memory(error);
     *pin = (struct pin){.direct = direct, .memory = memory};
-    if (!(pin->pages = pages_open(gpu, (uintptr_t)memory->address, memory->length, true, error))) {
+    if (!(pin->pages = pages_pin(gpu, (uintptr_t)memory->address, memory->length, true, error))) {
         free(pin);
         return error->status;
     }

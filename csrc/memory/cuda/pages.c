@@ -87,21 +87,18 @@ static bool scan(struct page_map *map)
     return true;
 }
 
-struct page_map *pages_open(struct gpu *gpu, CUdeviceptr start, uint64_t length, bool pins,
-                            struct error *error)
+static struct page_map *open_map(struct page_map wanted, struct error *error)
 {
     CUstreamCaptureMode mode;
-    if (gpu_enter(gpu, &mode, error))
+    if (gpu_enter(wanted.gpu, &mode, error))
         return NULL;
     struct page_map *map = malloc(sizeof *map);
     if (map) {
-        *map = (struct page_map){1,
-                                 gpu,
-                                 start,
-                                 start + length,
-                                 .is_remappable = handle_at(start) || !gpu_holding(start),
-                                 .is_pinned = pins,
-                                 .lock = PTHREAD_MUTEX_INITIALIZER};
+        *map = wanted;
+        map->references = 1;
+        pthread_mutex_init(&map->lock, NULL);
+        if (!map->is_pinned)
+            map->is_remappable = handle_at(map->start) || !gpu_holding(map->start);
         if (!scan(map)) {
             free(map);
             map = NULL;
@@ -111,6 +108,23 @@ struct page_map *pages_open(struct gpu *gpu, CUdeviceptr start, uint64_t length,
     if (!map)
         error_no_memory(error);
     return map;
+}
+
+struct page_map *pages_open(struct gpu *gpu, CUdeviceptr start, uint64_t length,
+                            struct error *error)
+{
+    return open_map((struct page_map){.gpu = gpu, .start = start, .end = start + length}, error);
+}
+
+struct page_map *pages_pin(struct gpu *gpu, CUdeviceptr start, uint64_t length, bool is_remappable,
+                           struct error *error)
+{
+    return open_map((struct page_map){.gpu = gpu,
+                                      .start = start,
+                                      .end = start + length,
+                                      .is_remappable = is_remappable,
+                                      .is_pinned = true},
+                    error);
 }
 
 void pages_release(struct page_map *map)
@@ -156,6 +170,9 @@ static bool is_current(const struct page_map *map, struct mapping *mapping, CUde
         return handle_at(mapping->start) == mapping->handle;
     if (mapping->is_hole)
         return look_up(map->gpu, address, map->is_remappable).is_hole;
+    /* It was unmapped just as scan() came to hold it, so nothing would tell its pages apart. */
+    if (map->is_pinned && map->is_remappable && handle_at(mapping->start))
+        return false;
     struct mapping now = look_up(map->gpu, mapping->start, map->is_remappable);
     return !now.is_hole && now.start == mapping->start && now.end == mapping->end;
 }

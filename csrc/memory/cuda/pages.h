@@ -37,9 +37,12 @@ struct page_map {
     uint64_t checks;
 };
 
-/* NULL on failure. Close it with pages_unpin() if it is pinned, and then pages_release(). */
-struct page_map *pages_open(struct gpu *gpu, CUdeviceptr start, uint64_t length, bool pins,
+/* Each gives NULL on failure. Close a map with pages_unpin() if it is pinned, and pages_release().
+ * `is_remappable` is the plain map's: memory that is being remapped may pass for any kind. */
+struct page_map *pages_open(struct gpu *gpu, CUdeviceptr start, uint64_t length,
                             struct error *error);
+struct page_map *pages_pin(struct gpu *gpu, CUdeviceptr start, uint64_t length, bool is_remappable,
+                           struct error *error);
 /* Makes a pinned map stale. */
 void pages_unpin(struct page_map *map);
 

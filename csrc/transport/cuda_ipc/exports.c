@@ -51,7 +51,8 @@ static pyxfer_status find_parts(struct ipc_peer *peer, struct exported *exported
                                 struct error *error)
 {
     const struct shared_region *region = &exported->region;
-    struct page_map *pages = pages_open(region->gpu, region->address, region->length, true, error);
+    struct page_map *pages =
+        pages_pin(region->gpu, region->address, region->length, region->is_remappable, error);
     if (!(exported->pages = pages))
         return error->status;
     struct writer parts = {0};

@@ -16,6 +16,7 @@ struct shared_region {
     struct gpu *gpu;
     CUdeviceptr address;
     uint64_t length;
+    bool is_remappable;
     bool is_readable; /* by any peer, so that it is exported before it is needed */
 };
 

@@ -162,6 +162,7 @@ static pyxfer_status ipc_register(struct transport *transport, struct memory *me
                                    .gpu = gpu_in(&memory->location),
                                    .address = (uintptr_t)memory->address,
                                    .length = memory->length,
+                                   .is_remappable = device_is_remappable(memory),
                                    .is_readable = memory->access & PYXFER_REMOTE_READ};
     struct share share;
     struct error refusal;
