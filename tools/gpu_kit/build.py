@@ -16,7 +16,7 @@ KIT = ROOT / "dist/gpu-kit"
 LIMIT_MIB = 60
 
 SOURCES = "benchmarks csrc examples include tests tools pyproject.toml LICENSE"
-PACKAGES = "cffi numpy rich cloudpickle pytest pytest-timeout pytest-xdist"
+PACKAGES = "cffi numpy rich cloudpickle pytest pytest-timeout pytest-xdist nvidia-cuda-runtime"
 PEERS = "mooncake-transfer-engine-cuda13==0.3.14 nixl-cu13==1.5.2"
 TARGET = ["--only-binary=:all:", "--python-version=3.12", "--platform=manylinux2014_x86_64"] + [
     f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 29)
