@@ -5,6 +5,7 @@ import pytest
 from gpu.gpus import CHUNK, HARSH
 
 import pyxfer
+import release
 from harness import KIB, eventually
 
 CHUNKS = 4
@@ -55,6 +56,27 @@ def test_after_waking_the_new_bytes_move(make_pools, transport, direction):
     destination.call(remap, 0, [1])
     assert move() == [transport]
     assert contents(destination) == [{2}, {2}, {3}, {2}]
+
+
+@directions
+def test_a_released_peer_gets_the_new_bytes_too(make_node, direction):
+    nodes = [make_node(double={}), make_node(double={}, env=release.environment())]
+    source, destination, move = connect_pools(
+        nodes[:: 1 if direction == "write" else -1], direction
+    )
+    move()
+    source.call(remap, 2)
+    assert move() == ["cuda"]
+    assert contents(destination) == [{2}] * CHUNKS
+    source.call(lambda here: here.pool.sleep([1]))
+    assert move([0, 2, 3]) == ["cuda"]
+    with pytest.raises(pyxfer.Error, match="not mapped"):
+        move([1])
+    source.call(lambda here: here.pool.sleep([0, 2, 3]))
+    eventually(lambda: destination.count("mappings") == 0)
+    source.call(lambda here: here.pool.wake(3))
+    assert move() == ["cuda"]
+    assert contents(destination) == [{3}] * CHUNKS
 
 
 def test_a_chunk_that_was_away_just_as_it_was_exported_is_still_watched(make_node):
