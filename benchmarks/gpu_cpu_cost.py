@@ -3,7 +3,9 @@
 python benchmarks/gpu_cpu_cost.py
 """
 
+import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,11 +15,27 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from gpu.gpus import GpuNode
 
-import release
+from harness import ROOT
+from release import COMMIT
+from shell import run
 
 POOL = 256 << 20
 SHAPES = [(2, 4096), (16384, 256), (8192, 1152), (2048, 32768)]
 ROUNDS, WRITES = 5, 100
+
+
+def build_release():
+    """Variables under which Python imports it. The tests' own build of it is not optimised."""
+    site = ROOT / "build/released" / f"{COMMIT}-optimised"
+    site.parent.mkdir(parents=True, exist_ok=True)
+    if not site.exists():
+        with tempfile.TemporaryDirectory(dir=site.parent) as scratch:
+            run("git", "archive", "--prefix=source/", f"--output={scratch}/tar", COMMIT, cwd=ROOT)
+            run("tar", "xf", "tar", cwd=scratch)
+            install = "-m pip install --no-index --no-deps --no-build-isolation --target site"
+            run(sys.executable, *install.split(), "./source", cwd=scratch)
+            os.rename(f"{scratch}/site", site)
+    return {"PYTHONPATH": str(site), "_PYXFER_LIBRARY": ""}
 
 
 def register(here):
@@ -46,7 +64,7 @@ def measure(env):
 
 
 if __name__ == "__main__":
-    rounds = [[measure(env) for env in (release.environment(), {})] for _ in range(ROUNDS)]
+    rounds = [[measure(env) for env in (build_release(), {})] for _ in range(ROUNDS)]
     print("pieces x bytes: median us of the release, and of this checkout")
     for (count, size), (old, new) in zip(SHAPES, np.median(rounds, (0, 3)).T * 1e6, strict=True):
         print(f"{count} x {size}: {old:.0f}, {new:.0f}")
