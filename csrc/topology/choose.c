@@ -173,6 +173,9 @@ static void check_nic(const struct settings *settings, struct nic *nic)
     nic->named &= nic->used; /* another setting may narrow the list */
     if (nic->link_layer == LAYER_UNSUPPORTED)
         nic_set_unused(nic, "it is neither InfiniBand nor RoCE");
+    if (nic->is_unlisted)
+        nic_set_unused(nic, "libibverbs does not list it: install its provider (Debian: "
+                            "ibverbs-providers), and give a container /dev/infiniband");
     if (!nic->named && !nic->port.active)
         nic_set_unused(nic, "its port is %s: check the cable, and %s", nic->port.state,
                        nic->link_layer == LAYER_ETHERNET ? "that its interface is up"

@@ -2,12 +2,13 @@
 
 import shutil
 import socket
+import time
 
 import pytest
 import verbs_double
 
 import pyxfer
-from harness import KIB, MIB, eventually
+from harness import KIB, MIB, SETTLE, eventually
 from rdma.pairs import rdma_report
 
 
@@ -56,6 +57,19 @@ def test_one_gid_index_leaves_out_a_port_that_lacks_it(host, make_fabric, make_p
     eventually(lambda: "a1 is not used, as it has no GID at index 3" in caplog.text)
     with pytest.raises(pyxfer.InvalidError, match="a1 has no GID"):
         make_pair(gids="3", first={"devices": "a0,a1"})
+
+
+def test_a_gid_index_is_judged_by_the_pods_own_functions(host, make_fabric, make_engine, caplog):
+    host.nic("ours", gids={5: "198.51.100.1"})
+    make_fabric(host)
+    host.nic("the_hosts", gids={3: "198.51.100.2"})
+    host.nic("unassigned", gids={1: "fe80::3"})
+    with pytest.raises(pyxfer.InvalidError, match=r"ours has no GID .* it has 5 "):
+        make_engine(gids="3")
+    nics = rdma_report(make_engine(gids="5").stats())["nics"]
+    assert [(nic["used"], nic["unlisted"]) for nic in nics] == [(True, False)] + [(False, True)] * 2
+    time.sleep(SETTLE)
+    assert "is not used" not in caplog.text
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Queue pairs are slow to make and pin memory, so only those are made that are needed."""
 
+import errno
 import time
 
 import numpy as np
@@ -192,6 +193,28 @@ def test_the_same_at_a_released_target(make_mesh, make_engine, stack, released, 
         peer.write(engine.register(np.ones(2 * MIB, np.uint8)), peer.region("pool")).wait()
         assert node.memory("pool").all()
     assert fabric.posted("a0")["reads"] == fabric.posted("a0")["writes"] > 0
+
+
+def test_a_released_writer_skips_what_the_keys_have_gained(make_mesh, make_engine, stack, released):
+    """Those of a region that may only be written end with a trailer."""
+    fabric = make_mesh(2)
+    node = stack.enter_context(
+        Node(env=fabric.environment(released), devices="a", transports="rdma")
+    )
+    node.register("pool", 2 * MIB, seed=1)
+    target, theirs = make_engine(devices="b", transports="rdma"), np.zeros(2 * MIB, np.uint8)
+    target.register(theirs, "pool", access="write")
+    node.connect(target.address)
+    node.call(lambda here: here.peer.write(here.regions["pool"], here.peer.region("pool")).wait())
+    assert np.array_equal(theirs, pattern(2 * MIB, 1))
+    node.call(lambda here: here.engine.close())
+    assert sum(c["bytes"] for n in ("a0", "a1") for c in fabric.log(n, "destroy_qp")) == 2 * MIB
+
+
+def test_running_out_of_descriptors_names_the_limit(make_mesh, make_pair):
+    make_mesh().set("a0", fail_create_comp_channel=errno.EMFILE)
+    with pytest.raises(pyxfer.NoPathError, match="raise `ulimit -n`"):
+        make_pair(KIB).move()
 
 
 @pytest.mark.parametrize("nic", ["a0", "b0"])

@@ -36,11 +36,25 @@ static struct ibv_device *find_device(const struct library *ibv, struct ibv_devi
     return devices ? *devices : NULL;
 }
 
+void adapters_mark_unlisted(struct verbs *verbs)
+{
+    struct topology *topology = &verbs->topology;
+    if (!topology->nic_count || library_load(&verbs->ibv, &(struct error){0}))
+        return;
+    struct ibv_device **devices = verbs->ibv.get_device_list(NULL);
+    for (size_t i = 0; i < topology->nic_count; i++)
+        topology->nics[i].is_unlisted = !find_device(&verbs->ibv, devices, &topology->nics[i]);
+    if (devices)
+        verbs->ibv.free_device_list(devices);
+}
+
 /* On failure errno says why. Close it whatever the result. */
 static bool open_adapter(const struct library *ibv, struct adapter *adapter,
-                         struct ibv_device *device, struct ibv_port_attr *port)
+                         struct ibv_device **devices, struct ibv_port_attr *port)
 {
-    adapter->context = ibv->open_device(device);
+    struct ibv_device *device = find_device(ibv, devices, adapter->nic);
+    errno = ENODEV;
+    adapter->context = device ? ibv->open_device(device) : NULL;
     if (!adapter->context)
         return false;
     fork_track(adapter);
@@ -55,11 +69,6 @@ static bool open_adapter(const struct library *ibv, struct adapter *adapter,
 static void add_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device **devices)
 {
     const struct library *ibv = &verbs->ibv;
-    struct ibv_device *device = find_device(ibv, devices, nic);
-    nic->is_unlisted = !device;
-    if (!device)
-        nic_set_unused(nic, "libibverbs does not list it: install its provider (Debian: "
-                            "ibverbs-providers), and give a container /dev/infiniband");
     if (verbs->adapter_count == MAX_USED_NICS)
         nic_set_unused(nic, "an engine uses at most %d NICs: choose with the setting `devices`",
                        MAX_USED_NICS);
@@ -68,7 +77,7 @@ static void add_adapter(struct verbs *verbs, struct nic *nic, struct ibv_device 
     struct adapter *adapter = &verbs->adapters[verbs->adapter_count];
     *adapter = (struct adapter){.verbs = verbs, .nic = nic};
     struct ibv_port_attr port = {0};
-    if (!open_adapter(ibv, adapter, device, &port)) {
+    if (!open_adapter(ibv, adapter, devices, &port)) {
         nic_set_unused(nic, "it does not open (%m): check this user's access to /dev/infiniband");
         close_adapter(ibv, adapter);
         return;
@@ -104,8 +113,7 @@ bool adapter_reopen(struct verbs *verbs, struct adapter *adapter)
     const struct library *ibv = &verbs->ibv;
     close_adapter(ibv, adapter);
     struct ibv_device **devices = ibv->get_device_list(NULL);
-    struct ibv_device *device = find_device(ibv, devices, adapter->nic);
-    bool is_open = device && open_adapter(ibv, adapter, device, &(struct ibv_port_attr){0});
+    bool is_open = open_adapter(ibv, adapter, devices, &(struct ibv_port_attr){0});
     if (!is_open)
         close_adapter(ibv, adapter);
     if (devices)

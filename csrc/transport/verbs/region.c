@@ -309,6 +309,8 @@ static char *describe_methods(const struct attempt *attempt, const struct job *s
         if (count && count < verbs->adapter_count)
             text_append(text, sizeof text, " on ", nics);
     }
+    if (staged && is_spare(attempt, staged))
+        text_append(text, sizeof text, " ", "(used only for failover)");
     if (staged)
         text_append(text, sizeof text, ": ", staged->error.message);
     const char *remedy = staged && staged->error.status && attempt->memory->location.kind

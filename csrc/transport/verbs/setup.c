@@ -241,7 +241,11 @@ struct verbs_connection *connection_new(struct verbs *verbs, const struct endpoi
     /* This is the connection's descriptor, and needs no firmware. */
     connection->channel = verbs->ibv.create_comp_channel(adapter->context);
     if (!connection->channel || fcntl(connection->channel->fd, F_SETFL, O_NONBLOCK)) {
+        bool lacks_descriptors = errno == EMFILE;
         error_from_errno(error, "%s cannot make a queue pair", connection->local.name);
+        if (lacks_descriptors)
+            text_append(error->message, sizeof error->message, ": ",
+                        "each takes a descriptor, so raise `ulimit -n`");
         connection_close_later(&connection->base, NULL, NULL);
         return NULL;
     }

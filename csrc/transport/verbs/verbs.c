@@ -70,8 +70,10 @@ static void warn_of_problems(const struct nic *nic, struct log *log)
 static pyxfer_status start(struct verbs *verbs, struct error *error)
 {
     struct topology *topology = &verbs->topology;
-    if (topology_read(topology, verbs->transport.context.settings, error) ||
-        topology_choose(topology, error))
+    if (topology_read(topology, verbs->transport.context.settings, error))
+        return error->status;
+    adapters_mark_unlisted(verbs);
+    if (topology_choose(topology, error))
         return error->status;
     adapters_open(verbs);
     topology_compare_rates(topology);
@@ -152,8 +154,11 @@ static void verbs_survey(const struct settings *settings, struct json *json)
     if (!verbs || topology_read(&verbs->topology, settings, &error)) {
         json->text.failed = true;
     } else {
+        bool is_here = !strcmp(settings->sysfs, "/sys"); /* any other tree may be another host's */
+        if (is_here)
+            adapters_mark_unlisted(verbs);
         bool misconfigured = topology_choose(&verbs->topology, &error);
-        if (!strcmp(settings->sysfs, "/sys")) /* any other tree may be another host's */
+        if (is_here)
             adapters_open(verbs);
         topology_compare_rates(&verbs->topology);
         json_begin_object(json, "rdma");

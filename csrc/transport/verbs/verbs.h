@@ -93,6 +93,8 @@ static inline struct verbs *verbs_of(struct transport *transport)
 void verbs_release(struct verbs *verbs);
 /* The same, for a caller that holds the lock of `setup`. */
 void verbs_unlock_and_release(struct verbs *verbs);
+/* Before the choice of NICs, which another pod's virtual functions must not sway. */
+void adapters_mark_unlisted(struct verbs *verbs);
 /* Opens the NICs that are used. One that does not open becomes unused, with the reason. */
 void adapters_open(struct verbs *verbs);
 /* Returns 0 or an errno. */
