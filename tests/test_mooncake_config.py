@@ -97,6 +97,7 @@ def test_rdma_without_a_nic_warns_unless_it_is_forced(environment, caplog):
         ({"MC_NUM_QP_PER_EP": "4"}, "rdma_lanes", 4),
         ({"MC_IB_PCI_RELAXED_ORDERING": "0"}, "rdma_relaxed_ordering", False),
         ({"MC_IB_PCI_RELAXED_ORDERING": "2"}, "rdma_relaxed_ordering", True),
+        ({"MC_NUM_QP_PER_EP": "32"}, "rdma_lanes", 16),
         ({"MC_LOG_LEVEL": "TRACE"}, "log_level", "debug"),
         ({"PYXFER_LISTEN": "127.0.0.2"}, "listen", "127.0.0.2"),
     ],

@@ -56,6 +56,12 @@ def gpus(rdma: Entry) -> list[Entry]:
     return [place for place in rdma["locations"] if place["name"].startswith("cuda")]
 
 
+def own_nics(rdma: Entry) -> list[Entry]:
+    """With one that opens, those that are not listed belong to the host or to other pods."""
+    has_own = bool(_used(rdma))
+    return [nic for nic in rdma["nics"] if not (has_own and nic["unlisted"])]
+
+
 def _used(rdma: Entry) -> list[Entry]:
     return [nic for nic in rdma["nics"] if nic["used"] and nic["state"] == "active"]
 
@@ -99,15 +105,14 @@ def of_topology(rdma: Entry) -> Findings:
     else:
         for check in _devices, _rates, _mtus, _gid_kinds, _foreign_gids, _shared_gids:
             yield from check(rdma)
-        for check in _networks, _partitions, _traffic_classes, _affinity:
+        for check in _networks, _partitions, _traffic_classes, _lanes, _affinity:
             yield from check(rdma)
 
 
 def _devices(rdma: Entry) -> Findings:
     ailing = False
-    # With one that opens, the others are not ailing: they belong to the host or to other pods.
-    others = [nic for nic in rdma["nics"] if nic["unlisted"]] if _used(rdma) else []
-    if others:
+    own = own_nics(rdma)
+    if others := [nic for nic in rdma["nics"] if nic not in own]:
         yield Finding(
             "devices",
             "note",
@@ -115,8 +120,8 @@ def _devices(rdma: Entry) -> Findings:
             "sysfs, and can open only those that it was given.",
             "If they are meant for it, install their provider, and pass them in /dev/infiniband.",
         )
-    for nic in rdma["nics"]:
-        if (nic["used"] and nic["state"] == "active") or nic in others:
+    for nic in own:
+        if nic["used"] and nic["state"] == "active":
             continue
         reason = nic["reason"] or f"its port is {nic['state']}: check the cable and the switch"
         cause, _, remedy = reason.partition(": ")
@@ -196,12 +201,42 @@ def _partitions(rdma: Entry) -> Findings:
 
 
 def _traffic_classes(rdma: Entry) -> Findings:
-    if classed := [nic for nic in _used(rdma) if nic["traffic_class"]]:
-        listed = ", ".join(f"{nic['traffic_class']} on {nic['name']}" for nic in classed)
+    """Without one, InfiniBand has nothing to explain."""
+    classes = defaultdict(list)
+    for nic in _used(rdma):
+        if nic["traffic_class"] or nic["link"] == "ethernet":
+            classes[nic["traffic_class"]].append(nic)
+    if classes:
+        listed = "; ".join(f"{number} on {_some_names(nics)}" for number, nics in classes.items())
         yield Finding(
             "traffic-class",
             "ok",
             f"The traffic class is {listed}: that of the settings, or else the port's own.",
+        )
+
+
+def of_nccl_traffic_class(rdma: Entry, value: str) -> Findings:
+    """`value` is that of NCCL_IB_TC, which often names the only class that is lossless."""
+    if not re.fullmatch(r"[1-9][0-9]{0,2}", value := value.strip()):
+        return
+    if nics := [n for n in _used(rdma) if n["link"] == "ethernet" and not n["traffic_class"]]:
+        yield Finding(
+            "traffic-class",
+            "warning",
+            f"NCCL_IB_TC is {value}, but pyxfer, like Mooncake, does not read it, and sends in "
+            f"class 0 on {_some_names(nics)}. The switches may drop such packets under load.",
+            f"If {value} is the lossless class, set PYXFER_RDMA_TRAFFIC_CLASS={value}.",
+        )
+
+
+def _lanes(rdma: Entry) -> Findings:
+    if several := [nic for nic in _used(rdma) if nic["lanes"] > 1]:
+        listed = ", ".join(f"{nic['lanes']} on {nic['name']}" for nic in several)
+        yield Finding(
+            "lanes",
+            "ok",
+            f"Queue pairs to each peer that a NIC serves: {listed}. That is the setting "
+            "`rdma_lanes`, or else two for each member of a bond, as one stays on one member.",
         )
 
 
@@ -240,6 +275,8 @@ def _shared_gids(rdma: Entry) -> Findings:
             if gid["shared_with"]:
                 holders[gid["address"]].setdefault(nic["name"], (nic, gid))
     for address, held in holders.items():
+        if all(nic["unlisted"] for nic, _ in held.values()):
+            continue
         places = " and ".join(f"{name} (index {gid['index']})" for name, (_, gid) in held.items())
         firsts = {name: first_gid(nic) for name, (nic, _) in held.items() if nic["used"]}
         stuck = [name for name, gid in firsts.items() if gid and gid["address"] == address]
@@ -396,6 +433,8 @@ def of_registration(trial: Entry) -> Findings:
     route = trial["routes"].get("rdma") or ""
     if "staged" not in route:
         yield Finding("registration", "ok", message)
+    elif "(used only for failover)" in route:
+        yield Finding("registration", "note", message)
     elif memory == "host":
         yield Finding("registration", "warning", message, _MEMLOCK)
     else:
@@ -425,6 +464,25 @@ def of_gpu_buffers(entries: list[Entry]) -> Findings:
         )
 
 
+def _pair_mtus(working: list[Entry], nics: list[Entry]) -> Findings:
+    allowed = {nic["name"]: nic["mtu"] or 0 for nic in nics}
+    small = [
+        f"{pair['local']} to {pair['remote']} ({found[1]})"
+        for pair in working
+        if (found := re.search(r"MTU (\d+)", pair["detail"] or ""))
+        and int(found[1]) < allowed.get(pair["local"], 0)
+    ]
+    if small:
+        yield Finding(
+            "mtu",
+            "warning",
+            f"These pairs use a smaller MTU than the port at the --peer end has: "
+            f"{', '.join(small[:_MOST_NAMED])}. The other port or a setting allows no more, or "
+            "larger probes were lost.",
+            "Compare the MTUs of both ports and of the switches, and PYXFER_RDMA_MTU at both ends.",
+        )
+
+
 def of_pairs(pairs: list[Entry], nics: list[Entry]) -> Findings:
     """`pairs` are the rails to the listener, and `nics` this host's."""
     rdma = [pair for pair in pairs if pair["transport"] == "rdma"]
@@ -445,6 +503,7 @@ def of_pairs(pairs: list[Entry], nics: list[Entry]) -> Findings:
         if len(working) < len(rdma):
             message += " The others are not used: their NICs do not reach each other."
         yield Finding("pairs", "ok", message)
+        yield from _pair_mtus(working, nics)
         for end, whose in ("local", "--peer"), ("remote", "--listen"):
             if cut := sorted({pair[end] for pair in rdma} - {pair[end] for pair in working}):
                 message = f"At the {whose} end, {', '.join(cut)} reached no NIC of the other host."

@@ -89,6 +89,7 @@ def _check_host(facts: Entry, saved: Path | None, settings: Entry) -> Findings:
     cuda = facts["cuda"] = None if saved else survey["cuda"]
     live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count, settings))
     yield from _findings.of_topology(rdma)
+    yield from _findings.of_nccl_traffic_class(rdma, os.environ.get("NCCL_IB_TC", ""))
     if no_gpu:
         remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
         yield Finding("cuda", "note", f"No GPU can be used: {no_gpu}.", remedy)
@@ -195,12 +196,12 @@ def _check_paths(client: _session.Client, facts: Entry) -> Findings:
 
 def _render(result: Entry) -> Iterator[RenderableType]:
     rdma = result.get("rdma")
-    if rdma and rdma["nics"]:
+    if rdma and (nics := _findings.own_nics(rdma)):
         headings: tuple[str, ...] = "Port", "Link", "State", "Rate", "MTU>", "PCI", "NUMA>", "Used"
-        yield _show.table("RDMA ports", headings, map(_port_row, rdma["nics"]))
+        yield _show.table("RDMA ports", headings, map(_port_row, nics))
         headings = "Port", "Index>", "Address", "Kind", "Interface", ""
-        yield _show.table("GIDs, best first", headings, _gid_rows(rdma["nics"]))
-        yield _distances(rdma)
+        yield _show.table("GIDs, best first", headings, _gid_rows(nics))
+        yield _distances(rdma["locations"], nics)
     if result.get("pairs"):
         yield _show.table(
             "Pairs, from the --peer end to the --listen end",
@@ -241,9 +242,8 @@ def _gid_rows(nics: list[Entry]) -> Iterator[tuple[object, ...]]:
             yield name, *cells, _show.text("; ".join(notes), style)
 
 
-def _distances(rdma: Entry) -> RenderableType:
+def _distances(places: list[Entry], nics: list[Entry]) -> RenderableType:
     """NICs are the rows, as their names are the longer."""
-    places = rdma["locations"]
 
     def cell(place: Entry, nic: str) -> object:
         distance = place["distances"][nic]
@@ -255,7 +255,7 @@ def _distances(rdma: Entry) -> RenderableType:
             "Port",
             *(place["name"].replace("cuda:", "GPU").replace("cpu:", "CPU") for place in places),
         ),
-        ((nic["name"], *(cell(place, nic["name"]) for place in places)) for nic in rdma["nics"]),
+        ((nic["name"], *(cell(place, nic["name"]) for place in places)) for nic in nics),
     )
 
 

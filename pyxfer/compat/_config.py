@@ -45,6 +45,7 @@ _READ_ELSEWHERE = [
     "MC_TRANSFER_TIMEOUT",
 ]
 _NOT_THE_ENGINES = ("MC_MS_", "MC_STORE_", "MC_TE_DEVICE", "MC_TE_PROTOCOL")  # the store, LMCache
+_MOST_LANES = 16
 _LEVELS = {"trace": "debug", "info": "info", "warning": "warning", "error": "error"}
 _ROLES = {"prefill": 0, "kv_producer": 0, "decode": 1, "kv_consumer": 1}
 
@@ -103,6 +104,8 @@ def settings(protocol: str, devices: str | None) -> dict[str, Any]:
         found["transports"] = "rdma"
     if ordering := variable("MC_IB_PCI_RELAXED_ORDERING"):
         found["rdma_relaxed_ordering"] = "yes" if ordering == "2" else ordering
+    if number("MC_NUM_QP_PER_EP", 0) > _MOST_LANES:  # Mooncake takes more
+        found["rdma_lanes"] = _MOST_LANES
     if variable("MC_TRANSFER_TIMEOUT"):
         found["timeout"] = max(number("MC_TRANSFER_TIMEOUT", 0), 5)
     found["log_level"] = _LEVELS.get(variable("MC_LOG_LEVEL").lower())

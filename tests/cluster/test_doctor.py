@@ -117,18 +117,48 @@ def test_the_gids_of_other_pods(doctor, tmp_path, monkeypatch):
     assert "so that GID 5 is used" in finding(doctor(host), "namespaces", "warning")[1]
 
 
-def test_the_virtual_functions_of_other_pods(tmp_path):
+def test_bonds_and_the_traffic_class_of_nccl(doctor, tmp_path, monkeypatch):
     host = sysfs_trees.Host(tmp_path)
-    host.nic("mlx5_70", lid=99)
+    host.nic("mlx5_bond_0", bond=2)
+    monkeypatch.setenv("NCCL_IB_TC", " 106\r")
+    result = doctor(host)
+    assert "4 on mlx5_bond_0" in finding(result, "lanes", "ok")[0]
+    assert "0 on mlx5_bond_0" in finding(result, "traffic-class", "ok")[0]
+    assert "PYXFER_RDMA_TRAFFIC_CLASS=106" in finding(result, "traffic-class", "warning")[1]
+    monkeypatch.setenv("MC_IB_TC", "106")
+    assert "warning" not in {entry["level"] for entry in doctor(host)["findings"]}
+
+
+def on_doubles(env, *flags):
+    """The doctor's output. Its status depends on this host's locked memory."""
+    command = [*PYXFER, "doctor", *flags]
+    return subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_virtual_functions_of_other_pods(tmp_path):
+    """Some have hidden GIDs, and those that no pod has are down, with one default GID."""
+    host = sysfs_trees.Host(tmp_path)
+    host.nic("mlx5_70")
     env = Fabric(host).environment()
     for i in range(70):
-        host.nic(f"mlx5_{i}", lid=i + 1)
-    command = [*PYXFER, "doctor", "--json"]  # its status depends on this host's locked memory
-    result = json.loads(
-        subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE).stdout
-    )
+        host.nic(f"mlx5_{i}", gids=[None, {}, {1: "fe80::200:ff:fe00:0"}][i % 3])
+        host.set_state(f"mlx5_{i}", "1: DOWN" if i % 3 == 2 else "4: ACTIVE")
+    result = json.loads(on_doubles(env, "--json"))
     assert "mlx5_7 and 62 more" in finding(result, "devices", "note")[0]
     assert "1 of 71" in finding(result, "devices", "ok")[0]
+    assert not any("mlx5_68" in entry["message"] for entry in result["findings"])
+    assert "mlx5_68" not in (tables := on_doubles(env)) and "mlx5_70" in tables
+
+
+@pytest.mark.parametrize(("nic", "level"), [("near", "warning"), ("far", "note")])
+def test_a_nic_that_cannot_reach_the_gpu(tmp_path, nic, level):
+    host = sysfs_trees.Host(tmp_path)
+    gpu = host.gpu((0, "switch"), 0)
+    host.nic("near", (0, "switch"), 0), host.nic("far", (1,), 1)
+    fabric = Fabric(host, dmabuf=1)
+    fabric.set(nic, gpu_unreachable=1)
+    result = json.loads(on_doubles(fabric.environment(cuda_double.environment([gpu])), "--json"))
+    assert f"staged on {nic}" in finding(result, "registration", level)[0]
 
 
 def test_a_host_with_no_working_port_is_broken(doctor, tmp_path):
@@ -213,10 +243,7 @@ def test_a_trial_registration_on_doubles(tmp_path, cause):
     if cause == "allocator":
         host.load_module("nvidia_peermem")
     env = Fabric(host, dmabuf=not cause, peermem=0).environment(gpus)
-    command = [*PYXFER, "doctor", "--json"]  # its status depends on this host's locked memory
-    result = json.loads(
-        subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE).stdout
-    )
+    result = json.loads(on_doubles(env, "--json"))
     assert [trial["error"] for trial in result["trials"]] == [None, None]
     route = result["trials"][1]["routes"]["rdma"]
     if not cause:
@@ -241,6 +268,15 @@ def test_the_table_of_pairs_on_two_networks(tmp_path):
     assert "192.168.1.1" in pairs["0", "0"]["detail"] and "172.16.0.1" in pairs["1", "1"]["detail"]
     assert pairs["0", "1"]["reason"] and table.count(" fails ") == table.count(" works ") == 2
     assert "2 of 4 pairs" in finding(result, "pairs", "ok")[0]
+
+
+def test_a_switch_with_a_small_mtu(tmp_path):
+    host = sysfs_trees.Host(tmp_path)
+    host.nic("mlx5_0", gids={3: "10.0.0.1"})
+    env = Fabric(host, switch_mtu=1400).environment({"PYXFER_TRANSPORTS": "rdma"})
+    with listener("doctor", env=env) as far:
+        result = json.loads(run("doctor", "--peer", far.address, "--json", env=env).stdout)
+    assert "mlx5_0 to mlx5_0 (1024)" in finding(result, "mtu", "warning")[0]
 
 
 def test_a_nic_that_reaches_nothing(tmp_path):
