@@ -86,6 +86,18 @@ def test_few_requests_carry_them_and_no_cpu_copies_them(fabric, make_nodes, dire
     assert posted["ring_bytes"] < MIB  # the descriptors, of 24 MiB
 
 
+def test_a_gpu_region_that_cannot_be_read_is_flushed_by_way_of_its_gpu(fabric, make_nodes):
+    initiator, target = make_nodes()
+    target.register("inbox", MIB, access="write")
+    for start in 0, MIB:  # the second time by the keys of a NIC that was reset
+        initiator.move("write", "kv", "inbox", start, 0, MIB)
+        assert np.array_equal(target.memory("inbox"), initiator.memory("kv")[start : start + MIB])
+        if not start:
+            fabric.reset("b0")
+            eventually(lambda: fabric.log("b0", "close"))
+    assert totals(fabric, initiator)["ring_bytes"] < MIB
+
+
 def test_a_few_pieces_are_not_worth_two_kernels(fabric, make_nodes):
     nodes = make_nodes()
     count = nodes[0].counting("cuLaunchKernel")

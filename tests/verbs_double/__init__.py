@@ -14,8 +14,8 @@ The knobs of a device, all numbers:
              switch_mtu (larger packets to it are lost), megabits (the rate of each queue pair
              to it), retries_ms (how long a lost packet takes to become an error: 30, where a
              NIC takes 500 or more)
-             acks_early (1: an acknowledged write stays out of memory until a read of some bytes, or
-             a write with an immediate, follows it on its queue pair)
+             acks_early (1: an acknowledged write stays out of memory until its queue pair reads
+             some bytes of that kind of memory, or for host memory writes with an immediate)
     cost     firmware_ms (each call that makes, changes or destroys something, one at a time)
     null     1: one-sided requests complete at once, and move nothing
 

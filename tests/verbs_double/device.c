@@ -359,6 +359,14 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     return 0;
 }
 
+bool is_on_gpu(uint32_t rkey)
+{
+    const struct region *region = regions;
+    while (region && region->mr.rkey != rkey)
+        region = region->next;
+    return region && region->on_gpu;
+}
+
 char *resolve(const struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length, int access)
 {
     bool remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);

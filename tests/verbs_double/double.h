@@ -34,5 +34,7 @@ void read_gid(const struct ibv_context *context, int port, int index, union ibv_
 
 /* Under the lock: where the CPU finds these registered bytes, or NULL if the NIC must refuse. */
 char *resolve(const struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length, int access);
+/* Under the lock. */
+bool is_on_gpu(uint32_t rkey);
 
 extern const struct ibv_context_ops data_path;

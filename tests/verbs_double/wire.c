@@ -33,15 +33,21 @@ static bool take(int fd, void *data, size_t length)
     return true;
 }
 
-/* Under the lock. A read pushes the writes before it into memory, and so does a completion. */
-static void place_late_writes(struct qp *qp)
+/* Under the lock. A read pushes the writes before it into memory, and so does a completion, but
+ * only those that take its own way through PCIe. */
+static void place_late_writes(struct qp *qp, bool to_gpu)
 {
-    for (struct late_write *write; (write = qp->late_writes); free(write)) {
+    for (struct late_write **link = &qp->late_writes, *write; (write = *link);) {
+        if (is_on_gpu(write->rkey) != to_gpu) {
+            link = &write->next;
+            continue;
+        }
         char *memory = resolve(qp->verbs.pd, write->rkey, write->address, write->length,
                                IBV_ACCESS_REMOTE_WRITE);
         if (memory)
             memcpy(memory, write->bytes, write->length);
-        qp->late_writes = write->next;
+        *link = write->next;
+        free(write);
     }
 }
 
@@ -60,7 +66,8 @@ static bool place_later(struct qp *qp, const struct packet *packet, const char *
 
 void stop(struct qp *qp)
 {
-    place_late_writes(qp);
+    place_late_writes(qp, false);
+    place_late_writes(qp, true);
     qp->verbs.state = IBV_QPS_ERR;
     for (; qp->receives; qp->receives--)
         complete(qp, (struct ibv_wc){.status = IBV_WC_WR_FLUSH_ERR});
@@ -208,7 +215,7 @@ static int apply(struct qp *qp, const struct packet *packet, char *bytes)
     if ((packet->length && !memory) || !(qp->access & access)) /* no bytes need no key */
         return IBV_WC_REM_ACCESS_ERR;
     if (receives || (reads && packet->length))
-        place_late_writes(qp);
+        place_late_writes(qp, reads && is_on_gpu(packet->rkey));
     bool is_late = !reads && !receives && knob(qp->verbs.context, "acks_early", 0) &&
                    place_later(qp, packet, bytes);
     if (packet->length && !is_late)

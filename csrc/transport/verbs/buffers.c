@@ -93,6 +93,20 @@ static void open_set(struct verbs *verbs, struct buffer_set *set)
     text_copy(set->route, sizeof set->route, why.message);
 }
 
+/* A read from host memory takes another way through PCIe than the writes to a GPU. */
+static void lend_flush_source(struct verbs *verbs, const struct memory *memory)
+{
+    const struct buffer_set *set = find_set(verbs, memory->location.uuid);
+    struct registration *registration =
+        memory->registrations[verbs->transport.context.transport_index];
+    if (!registration->flush_source || !set || !set->buffers ||
+        registration->adapters & ~adapters_of(verbs, set))
+        return;
+    pthread_mutex_lock(&verbs->lock);
+    registration->gpu_flush_source = &set->buffers->readable;
+    pthread_mutex_unlock(&verbs->lock);
+}
+
 void buffers_prepare(struct verbs *verbs, const struct memory *memory)
 {
     pthread_mutex_lock(&verbs->preparing);
@@ -104,6 +118,7 @@ void buffers_prepare(struct verbs *verbs, const struct memory *memory)
         verbs->buffer_sets = set;
     }
     pthread_mutex_unlock(&verbs->preparing);
+    lend_flush_source(verbs, memory);
     /* Where the region is refused too, that has been warned of. */
     if (set && !set->buffers && registration_of(verbs, memory)->adapters &&
         verbs->transport.context.settings->rdma_gpu_buffers)

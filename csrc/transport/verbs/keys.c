@@ -31,6 +31,24 @@ static bool has_buffers(const struct verbs *verbs, const struct memory *memory)
     return nearest < nearest_lacking;
 }
 
+/* What peers may use of a region on one NIC: nothing, unless they can flush it there too. */
+struct offered {
+    const struct chunk *chunks;
+    uint32_t flush_key;
+};
+
+static struct offered offered_on(const struct verbs *verbs, const struct registration *registration,
+                                 size_t adapter)
+{
+    const struct chunk *chunks = region_chunks(verbs, registration->memory, adapter);
+    if (!chunks)
+        return (struct offered){0};
+    const struct chunk *flush = registration->gpu_flush_source
+                                    ? region_chunks(verbs, registration->gpu_flush_source, adapter)
+                                    : &chunks[registration->chunk_count];
+    return flush ? (struct offered){chunks, flush->rkey} : (struct offered){0};
+}
+
 /* The shift and the flags, then for each NIC its distance, whether it has keys, and its keys. */
 void keys_pack(struct transport *transport, const struct memory *memory, struct writer *keys)
 {
@@ -46,7 +64,7 @@ void keys_pack(struct transport *transport, const struct memory *memory, struct 
                      (has_buffers(verbs, memory) ? FLAG_HAS_BUFFERS : 0) |
                      (has_trailer ? FLAG_HAS_TRAILER : 0));
     for (size_t i = 0; i < verbs->adapter_count; i++) {
-        const struct chunk *chunks = region_chunks(verbs, memory, i);
+        const struct chunk *chunks = offered_on(verbs, registration, i).chunks;
         put_u8(keys, (uint8_t)adapter_distance(verbs, &verbs->adapters[i], &memory->location));
         put_u8(keys, chunks && !memory->is_remapped);
         for (size_t k = 0; k < registration->chunk_count; k++)
@@ -54,11 +72,10 @@ void keys_pack(struct transport *transport, const struct memory *memory, struct 
     }
     if (!has_trailer)
         return;
-    for (size_t i = 0; i < verbs->adapter_count; i++) {
-        const struct chunk *chunks = region_chunks(verbs, memory, i);
-        put_u32(keys, chunks ? chunks[registration->chunk_count].rkey : 0);
-    }
-    put_u64(keys, (uintptr_t)registration->flush_source);
+    for (size_t i = 0; i < verbs->adapter_count; i++)
+        put_u32(keys, offered_on(verbs, registration, i).flush_key);
+    const struct memory *on_gpu = registration->gpu_flush_source;
+    put_u64(keys, (uintptr_t)(on_gpu ? on_gpu->address : registration->flush_source));
     put_u32(keys, reopenings);
     put_u8(keys, (uint8_t)verbs->adapter_count);
 }
@@ -114,15 +131,16 @@ void fresh_keys_write(struct verbs *verbs, size_t adapter, struct writer *blob)
     if (reopened_at)
         LIST_EACH (registration, &verbs->registrations, struct registration, node) {
             const struct memory *memory = registration->memory;
-            const struct chunk *chunks = region_chunks(verbs, memory, adapter);
+            struct offered offered = offered_on(verbs, registration, adapter);
             size_t size = (registration->chunk_count + 1) * sizeof(uint32_t);
-            if (!chunks || !(memory->access & (PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE)) ||
+            if (!offered.chunks || !(memory->access & (PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE)) ||
                 table.length + size > MAX_FRESH_BYTES)
                 continue;
             put_u64(&table, (uintptr_t)memory->address);
             put_u32(&table, (uint32_t)size);
-            for (size_t i = 0; i <= registration->chunk_count; i++)
-                put_u32(&table, chunks[i].rkey);
+            for (size_t i = 0; i < registration->chunk_count; i++)
+                put_u32(&table, offered.chunks[i].rkey);
+            put_u32(&table, offered.flush_key);
         }
     pthread_mutex_unlock(&verbs->lock);
     put_u32(blob, reopened_at);

@@ -111,7 +111,8 @@ enum distance adapter_distance(const struct verbs *verbs, const struct adapter *
 
 /* buffers.c */
 
-/* Gives the GPU of this registered memory its buffers, the first time. It may wait for the GPU. */
+/* Gives the GPU of this registered memory its buffers, the first time, and the memory their byte to
+ * flush by. It may wait for the GPU. */
 void buffers_prepare(struct verbs *verbs, const struct memory *memory);
 /* Once no queue pair is left. */
 void buffers_close(struct verbs *verbs);
@@ -186,6 +187,7 @@ struct registration {
     /* If peers may write the region but not read it: what they read instead to flush their writes.
      */
     char *flush_source;
+    const struct memory *gpu_flush_source; /* takes its place, as that is in host memory */
     char *description;
     struct chunk chunks[]; /* for each adapter, its chunks and then the flush source */
 };
