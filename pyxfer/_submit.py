@@ -124,6 +124,7 @@ class Submitter:
             )
         if options or gpus:
             _notification = fill(arguments.options, gpus, **options or {})
+        passed: tuple[Any, ...]
         if type(batch) is Batch:
             function, description, _ = batch
             passed = self._handle, direction, description, arguments.options, arguments.out

@@ -20,7 +20,7 @@ struct survey {
 
 static struct survey survey_route(const struct route *route)
 {
-    struct survey survey = {0};
+    struct survey survey = {.largest_window = 1};
     for (size_t i = 0; i < route->rail_count; i++) {
         struct outgoing_rail *rail = route->rails[i];
         const struct window *window = window_of(rail);
@@ -102,7 +102,7 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
     unsigned divisor =
         priority_divisor(&transfer->peer->initiator->priorities, transfer->priority, now);
     struct stripe stripe = {.is_held_back = divisor > 1};
-    for (size_t i = 0; i < route->rail_count; i++) {
+    for (size_t i = 0; survey.fastest && i < route->rail_count; i++) {
         struct outgoing_rail *rail = route->rails[i];
         if (rail_has_failed(&rail->rail) || (stripe.rail && !is_better(rail, stripe.rail)))
             continue;

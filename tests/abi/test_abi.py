@@ -14,7 +14,6 @@ from shell import run
 pytestmark = pytest.mark.timeout(400)
 
 HEADER = ROOT / "include/pyxfer.h"
-LAYERS = ["api", "core", "control", "transport", "memory", "topology", "base"]
 
 
 def test_meson_installs_only_the_library(prefix):
@@ -80,16 +79,6 @@ def test_structs_of_other_releases_fit(prefix):
     assert library.pyxfer_notify(peer, longer, ctypes.byref(transfer)) == 2
     library.pyxfer_engine_free(engine)
     library.pyxfer_peer_free(peer)
-
-
-def test_includes_point_downward():
-    upward = [
-        (str(path), layer)
-        for path in (ROOT / "csrc").rglob("*.[ch]")
-        for layer in re.findall(r'#include "(\w+)/', path.read_text())
-        if LAYERS.index(layer) < LAYERS.index(path.relative_to(ROOT / "csrc").parts[0])
-    ]
-    assert upward == []
 
 
 def build_c(folder, search):

@@ -66,5 +66,6 @@ def test_64_engines(tmp_path, stack, make_child):
     everywhere(send)
     assert sum(everywhere(count_intact)) == ENGINES * (ENGINES - 1)
     for child, (threads, rss), idle in zip(children, before, idle_threads, strict=True):
-        assert child.threads() == idle <= threads + 5 * EACH
+        # Control, worker, small lanes, log and store for each engine, and the process's monitor.
+        assert child.threads() == idle <= threads + 5 * EACH + 1
         assert child.rss() - rss < 32 * MIB * EACH

@@ -193,9 +193,3 @@ void fresh_keys_apply(const struct fresh_keys *fresh, const struct remote_memory
     keys->rkeys = reader_take(&in, size);
     keys->flush_source.rkey = get_u32(&in);
 }
-
-void fresh_keys_free(struct fresh_keys *fresh)
-{
-    writer_free(&fresh->table);
-    writer_free(&fresh->regions);
-}

@@ -250,4 +250,9 @@ void fresh_keys_write(struct verbs *verbs, size_t adapter, struct writer *blob);
 pyxfer_status fresh_keys_read(struct reader *in, struct fresh_keys *fresh, struct error *error);
 void fresh_keys_apply(const struct fresh_keys *fresh, const struct remote_memory *remote,
                       struct remote_keys *keys);
-void fresh_keys_free(struct fresh_keys *fresh);
+
+static inline void fresh_keys_free(struct fresh_keys *fresh)
+{
+    writer_free(&fresh->table);
+    writer_free(&fresh->regions);
+}
