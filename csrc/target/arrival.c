@@ -71,7 +71,7 @@ static void end(struct arrival *arrival, const struct error *why)
     pthread_rwlock_unlock(&arrivals->grants_lock);
     bool has_cause = why && why->status != PYXFER_REVOKED;
     struct error told;
-    error_set(&told, PYXFER_REVOKED, "the receiver has withdrawn request %" PRIu64 "%s%s",
+    error_set(&told, PYXFER_REVOKED, "the receiver has revoked request %" PRIu64 "%s%s",
               arrival->request, has_cause ? ": " : "", has_cause ? why->message : "");
     list_remove(&arrival->node);
     LIST_EACH (rts, &arrival->rts, struct rts, in_arrival)
@@ -271,7 +271,7 @@ pyxfer_status rts_check(struct incoming_session *session, uint64_t id, struct er
 {
     struct rts *rts = rts_find(session, id);
     if (!rts || !rts->arrival || rts->is_committed || handle_is_completing(&rts->arrival->handle))
-        return error_set(error, PYXFER_REVOKED, "the receiver has withdrawn the request");
+        return error_set(error, PYXFER_REVOKED, "the receiver has revoked the request");
     return PYXFER_OK;
 }
 

@@ -26,7 +26,7 @@ class Regions(Base):
         super().__init__()
         self._lock = threading.RLock()  # no transfer takes it
         self._regions: dict[int, pyxfer.Region] = {}
-        self._asleep: set[pyxfer.Region] = set()  # of those, the ones withdrawn while vLLM sleeps
+        self._asleep: set[pyxfer.Region] = set()  # of those, the ones put aside while vLLM sleeps
         self._managed: dict[int, mmap.mmap] = {}
 
     def _register(self, address: int, length: int, access: Any) -> pyxfer.Region:

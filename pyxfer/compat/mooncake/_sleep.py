@@ -57,7 +57,7 @@ def follow(registry: Registry) -> None:
 
 
 def guard_local_memory(registry: Registry) -> None:
-    """A withdrawn region would pass for unregistered memory, and lose its pages under a copy."""
+    """A region put aside would pass for unregistered memory, and lose its pages under a copy."""
     if registry._session:
         registry._session.allow_unregistered(not registry._asleep)
 
@@ -135,7 +135,7 @@ def _restore(synchronize: Callable[[], None]) -> None:
             for region in sorted(registry._asleep, key=attrgetter("address")):
                 if _overlaps(region, _unmapped.values()):
                     continue
-                synchronize()  # a copy from pageable memory returns before it lands
+                synchronize()  # a copy from pageable memory returns before its bytes arrive
                 try:
                     fresh = registry._register(region.address, region.nbytes, region.access)
                 except pyxfer.Error as error:
