@@ -53,7 +53,7 @@ class Buffer:
 
     def upload(self, source: int, length: int) -> None:
         _call("cuMemcpyHtoD_v2", self._address, ctypes.c_void_p(source), ctypes.c_size_t(length))
-        _call("cuCtxSynchronize")  # from pageable memory, the copy may return before its bytes arrive
+        _call("cuCtxSynchronize")  # a copy from pageable memory may return before it is done
 
     def download(self, target: int, length: int) -> None:
         _call("cuMemcpyDtoH_v2", ctypes.c_void_p(target), self._address, ctypes.c_size_t(length))
