@@ -290,7 +290,8 @@ pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
             revoked(&served->outcome);
     }
     release(served);
-    return answer(rail, &served->outcome, served->bytes, was_sent);
+    return rail_has_failed(base) ? PYXFER_OK
+                                 : answer(rail, &served->outcome, served->bytes, was_sent);
 }
 
 static pyxfer_status serve_read(struct incoming_rail *rail, struct frame_header header,

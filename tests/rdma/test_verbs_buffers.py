@@ -186,24 +186,25 @@ def test_a_frozen_peer_that_keeps_the_buffers_delays_no_other(fabric, make_node)
 
 
 def test_a_buffer_is_not_given_again_while_a_late_write_can_reach_it(fabric, make_node):
+    length = 576  # gathered even in the small slices with which a rail among several starts
     fabric.separate("a0", "b1"), fabric.separate("a1", "b0")
     fabric.set("b0", acks_early=None)
     owner = make_node("b", rdma_gpu_buffers=1)
     late, other = (make_node(nic, peer=owner) for nic in ("a0", "a1"))
     fabric.set("b0", hold=1, stop_ms=FOR_EVER * 1000)
     try:
-        late.start_move("write", "kv", "kv", FEW, FEW, LENGTH)
+        late.start_move("write", "kv", "kv", FEW, FEW, length)
         eventually(lambda: fabric.log("b0", "held") and fabric.log("b0", "stopping"))
         late.kill()
         launches = owner.counting("cuLaunchKernel")
         owner.delay("launch", 0.5)
-        other.start_move("write", "kv", "kv", FEW, FEW, LENGTH)
+        other.start_move("write", "kv", "kv", FEW, FEW, length)
         eventually(lambda: launches()[0])
         fabric.set("b0", hold=None)
         other.finish()
     finally:
         fabric.set("b0", hold=None, stop_ms=None)
-    expected = copied(pattern(NBYTES, owner.seed), other.memory("kv"), FEW, FEW, LENGTH)
+    expected = copied(pattern(NBYTES, owner.seed), other.memory("kv"), FEW, FEW, length)
     assert np.array_equal(owner.memory("kv"), expected)
 
 
