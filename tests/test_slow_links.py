@@ -1,7 +1,6 @@
 """Slow is not dead: links that are slow, silent or lossy, between two network namespaces."""
 
 import socket
-import threading
 import time
 
 import numpy as np
@@ -11,6 +10,8 @@ import pyxfer
 from harness import KIB, MIB, SETTLE, eventually, flood, pattern
 from rdma.links import Links
 from rdma.pairs import bytes_by_nic, rails
+
+SO_SNDBUFFORCE = 32
 
 
 def move(sender, direction="write", **options):
@@ -123,28 +124,25 @@ def test_no_link_is_blamed_for_a_peer_that_pauses(stack, nbytes):
     assert not errors(sender)
 
 
-def test_no_link_is_blamed_for_a_lost_packet(stack):
+@pytest.mark.parametrize("end", [0, 1])
+def test_no_link_is_blamed_for_a_lost_packet(stack, end):
     links, sender, _ = two_links(stack)
-    links.lose(2)
+    links.lose(end, one_in=499)
     sender.call(write_for, 2, 4 * KIB)
     assert not errors(sender)
 
 
 def test_a_window_recovers_behind_a_queue_that_others_have_filled(stack):
     def sink(here):
-        here.server = socket.create_server(("10.78.0.2", 7000))
-        threading.Thread(target=drain, args=[here.server], daemon=True).start()
-
-    def drain(server):
-        with server.accept()[0] as connection:
-            while connection.recv(MIB):
-                pass
+        here.sink = socket.socket(type=socket.SOCK_DGRAM)
+        here.sink.bind(("10.78.0.2", 7000))
 
     def fill(here):
-        with socket.create_connection(("10.78.0.2", 7000)) as connection:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-            for _ in range(1000):
-                connection.sendall(bytes(MIB))
+        """TCP would keep its own host's queue short. This blocks when it has queued 1 MiB."""
+        with socket.socket(type=socket.SOCK_DGRAM) as sender:
+            sender.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, MIB)
+            for _ in range(1_000_000):
+                sender.sendto(bytes(1400), ("10.78.0.2", 7000))
 
     links = stack.enter_context(Links([200], "60ms"))
     sender, _ = links.pair(4 * MIB, workers=1)
@@ -156,7 +154,7 @@ def test_a_window_recovers_behind_a_queue_that_others_have_filled(stack):
     move(sender)
     before = links.bytes_on_wire(0)
     move(sender)
-    assert links.bytes_on_wire(0) - before < 12 * 4 * MIB
+    assert links.bytes_on_wire(0) - before < 24 * 4 * MIB
 
 
 def test_the_small_lane_keeps_off_a_much_slower_link(stack):

@@ -61,12 +61,11 @@ class Links(contextlib.ExitStack):
     def down(self, link):
         self._run(1, f"ip link set link{link} down")
 
-    def lose(self, per_mille):
-        """Packets at random, on every link."""
-        for end in 0, 1:
-            self._run(end, "nft add table ip lose")
-            self._run(end, "nft add chain ip lose in { type filter hook input priority 0 ; }")
-            self._run(end, f"nft add rule ip lose in numgen random mod 1000 < {per_mille} drop")
+    def lose(self, end, one_in):
+        """Lone packets on their way to this end, on every link."""
+        self._run(end, "nft add table ip lose")
+        self._run(end, "nft add chain ip lose in { type filter hook input priority 0 ; }")
+        self._run(end, f"nft add rule ip lose in numgen inc mod {one_in} 0 drop")
 
     def child(self, end):
         return self.enter_context(Child(prefix=self._enter(end)))

@@ -206,6 +206,10 @@ def test_a_buffer_is_not_given_again_while_a_late_write_can_reach_it(fabric, mak
         fabric.set("b0", hold=None, stop_ms=None)
     expected = copied(pattern(NBYTES, owner.seed), other.memory("kv"), FEW, FEW, length)
     assert np.array_equal(owner.memory("kv"), expected)
+    # The only buffer was still taken, so the pieces went through the ring.
+    other.call(lambda here: here.engine.close())
+    eventually(lambda: len(fabric.log("a1", "destroy_qp")) == len(fabric.log("a1", "create_qp")))
+    assert fabric.posted("a1")["ring_bytes"] > len(FEW) * length
 
 
 @directions
