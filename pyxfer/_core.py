@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import select
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pyxfer import _native
-from pyxfer._native import check, encode, lib, text
+from pyxfer._native import check, encode, ffi, lib, text
 from pyxfer._notifications import Inbox
 from pyxfer._running import Running
 from pyxfer._threads import Daemon
@@ -56,8 +57,16 @@ class Core:
         self._pid = os.getpid()
         self._events: list[Events] = []  # racing threads all use the first
         self._log_thread = Daemon("pyxfer-log")
+        self._closer: Callable[[], Any] = lambda: None
         pairs, free = _native.setting_pairs(_log_settings() | given), lib.pyxfer_engine_free
         self.handle = _native.create("pyxfer_engine", free, lib.pyxfer_engine_open, pairs)
+
+    def make_closer(self) -> Any:
+        """Dropping the result closes the engine. Unlike a finalizer it runs no Python, so Ctrl-C
+        cannot stop it. The log thread then does the rest."""
+        closer = ffi.gc(self.handle, lib.pyxfer_engine_close)
+        self._closer = weakref.ref(closer)
+        return closer
 
     def start(self) -> None:
         self.name = text(lib.pyxfer_engine_name(self.handle))
@@ -123,6 +132,8 @@ class Core:
         finally:
             if lib.pyxfer_engine_close(self.handle) == lib.PYXFER_STILL_MAPPED:
                 _still_mapped.extend(map(self.owners.get, list(self.gpu_regions)))
+        if (closer := self._closer()) is not None:
+            ffi.gc(closer, None)  # in a cycle of garbage, the handle might be freed before it
         self.running.clear()
         self.owners.clear()
         if opened_here:

@@ -49,9 +49,7 @@ class Engine:
         try:
             self._handle = core.handle
             self._finalizer = weakref.finalize(self, core.close)
-            # Ctrl-C can stop the finalizer but not this, which runs no Python. The log thread
-            # then does the rest.
-            self._closer = ffi.gc(core.handle, lib.pyxfer_engine_close)
+            self._closer = core.make_closer()
             core.start()
             self._directory = _join.join(core, metadata)
             _monitor_server.add(core)

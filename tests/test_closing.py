@@ -1,5 +1,8 @@
 """What peers see of an engine that closes, and secrets that would be cut short."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -25,3 +28,13 @@ def test_a_binary_secret_is_refused_rather_than_cut_short(tmp_path):
     (tmp_path / "secret").write_bytes(b"a\0" + bytes(range(1, 31)))
     with pytest.raises(pyxfer.InvalidError, match="must hold text"):
         pyxfer.Engine(secret_file=tmp_path / "secret")
+
+
+def test_a_closed_engine_in_a_cycle_of_garbage_is_not_used_once_freed():
+    """`make proof` runs this under AddressSanitizer, which sees the use."""
+    with pyxfer.Engine(transports="tcp") as engine:
+        cycle, alive = [engine], weakref.ref(engine)
+        cycle.append(cycle)
+    del engine, cycle
+    gc.collect()
+    assert alive() is None

@@ -30,7 +30,8 @@ int LLVMFuzzerInitialize(void)
     CHECK(!settings_load(&settings, (const char *[]){"interfaces", "lo", NULL}, &error));
     CHECK(!topology_read(&host, &settings, &error));
     log_init(&log, LOG_ERROR, true);
-    memory = (struct memory){bytes, sizeof bytes, READ_WRITE, HOST_LOCATION, {0}};
+    memory = (struct memory){
+        .address = bytes, .length = sizeof bytes, .access = READ_WRITE, .location = HOST_LOCATION};
     struct transport_context context = {&settings, &log, devices_open(&settings, &log), 0, 4};
     for (; context.transport_index < MAX_TRANSPORTS; context.transport_index++) {
         const struct transport_ops *ops = transport_table[context.transport_index];

@@ -27,6 +27,7 @@ RUNTIMES = {
 # A process takes a second to start under a sanitizer, so the short run has few tests that need one.
 SOME_TESTS = [
     *(f"tests/test_{name}.py" for name in ("waiting", "request_parts")),
+    "tests/test_closing.py::test_a_closed_engine_in_a_cycle_of_garbage_is_not_used_once_freed",
     "tests/test_fences.py::test_a_sender_frozen_in_mid_write_writes_nothing_after_a_fence",
 ]
 
