@@ -29,10 +29,12 @@ extern "C" {
 #endif
 
 /* Limits. Input past one is refused with PYXFER_LIMIT. */
-#define PYXFER_MAX_NAME 255           /* bytes in the name of an engine or a region */
+#define PYXFER_MAX_NAME 255           /* bytes in a name, or in a request's text id */
 #define PYXFER_MAX_NOTIFICATION 65536 /* bytes in a notification */
 #define PYXFER_MAX_PIECES 67108864    /* pieces in a batch */
 #define PYXFER_MAX_REGIONS 1048576    /* regions in an engine */
+
+#define PYXFER_MAX_ENDED_REQUESTS 65536 /* an engine remembers the last so many text ids */
 
 typedef struct pyxfer_engine pyxfer_engine;
 typedef struct pyxfer_peer pyxfer_peer;
@@ -108,7 +110,8 @@ const char *pyxfer_engine_name(const pyxfer_engine *engine);
 typedef enum pyxfer_access {
     PYXFER_REMOTE_READ = 1,  /* peers may read it */
     PYXFER_REMOTE_WRITE = 2, /* peers may write it */
-    PYXFER_READ_ONLY = 4     /* nothing may write it, not even this engine's own reads */
+    PYXFER_READ_ONLY = 4,    /* nothing may write it, not even this engine's own reads */
+    PYXFER_MAY_OVERLAP = 32  /* it may share bytes with regions that are registered already */
 } pyxfer_access;
 
 typedef enum pyxfer_memory { PYXFER_HOST_MEMORY = 0, PYXFER_CUDA_MEMORY = 1 } pyxfer_memory;
@@ -125,7 +128,8 @@ typedef struct pyxfer_region_info {
 
 /* Registers host or GPU memory, all of which must stay mapped as it is until it is unregistered.
  * `name` may be NULL. `access` holds pyxfer_access bits; with no REMOTE bit, peers never hear of
- * the region. Memory that is mapped read-only gains PYXFER_READ_ONLY.
+ * the region. Memory that is mapped read-only gains PYXFER_READ_ONLY. Regions that overlap are
+ * independent: their common bytes can be reached until the last of them is unregistered.
  * Errors: DENIED (such memory with REMOTE_WRITE), EXISTS, OVERLAP, LIMIT, DEVICE_ERROR. */
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region);
@@ -164,7 +168,8 @@ pyxfer_status pyxfer_peer_describe(pyxfer_peer *peer, pyxfer_peer_info *info);
 
 /* Looks a region up by name, or the lowest that starts at or above `address`, in our copy of the
  * peer's table. That is empty while there is no connection, and a finished pyxfer_notify() brings
- * it up to date. Errors: NOT_FOUND. */
+ * it up to date. Regions that start at one address come in turn, if each call gets the `info` of
+ * the one before and that address plus 1. Errors: NOT_FOUND. */
 pyxfer_status pyxfer_peer_find_region(pyxfer_peer *peer, const char *name,
                                       pyxfer_region_info *info);
 pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address,
@@ -192,7 +197,9 @@ typedef enum pyxfer_transfer_flag {
     PYXFER_AFTER_STREAM = 8,       /* start after the work now queued on the CUstream `after` */
     PYXFER_AFTER_EVENT = 16,       /* start after the CUevent `after`, as it is now recorded */
     PYXFER_HIGH_PRIORITY = 32,     /* go ahead of other transfers */
-    PYXFER_LOW_PRIORITY = 64       /* take a small share while other transfers wait */
+    PYXFER_LOW_PRIORITY = 64,      /* take a small share while other transfers wait */
+    PYXFER_ABORT = 128,            /* give the request up: see pyxfer_notify() */
+    PYXFER_PIECES_LATER = 256      /* see pyxfer_supply() */
 } pyxfer_transfer_flag;
 
 typedef struct pyxfer_transfer_info {
@@ -217,6 +224,7 @@ typedef struct pyxfer_transfer_options {
     /* NULL, or a struct with its size set. A transfer that succeeds within `wait` is described
      * there, and gets NULL for a handle. That saves two calls in a language where they are dear. */
     pyxfer_transfer_info *result;
+    const char *request_text; /* unless NULL, the id in place of `request` */
 } pyxfer_transfer_options;
 
 /* Piece i is local_offsets[i] in `local`, remote_offsets[i] in `remote`, and lengths[i] bytes. */
@@ -251,7 +259,8 @@ typedef struct pyxfer_grid {
  * A call either fails at once and moves nothing, or gives a handle that ends by its deadline and
  * must be freed (but see `result`). What is wrong on this side fails at once: OUT_OF_RANGE, DENIED,
  * STALE, LIMIT, BUSY, DEVICE_ERROR. What concerns the peer, its regions included, is the transfer's
- * status. */
+ * status. If a call with PYXFER_MORE fails, later ones must name its remote bytes again, or else
+ * the request's last transfer ends as SENDER_FAILED. */
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
                             uint64_t local_offset, pyxfer_region remote, uint64_t remote_offset,
                             uint64_t length, const pyxfer_transfer_options *options,
@@ -263,9 +272,20 @@ pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
                                  const pyxfer_grid *grid, const pyxfer_transfer_options *options,
                                  pyxfer_transfer **transfer);
 
-/* Starts a transfer of no bytes: one round trip, with the notification if `options` has one. */
+/* Starts a transfer of no bytes: one round trip, with the notification if `options` has one.
+ * With PYXFER_ABORT it cancels the handle's transfers for the request, and fails the arrival as
+ * SENDER_FAILED. That is not held to `max_pending`. */
 pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer);
+
+/* A transfer with PYXFER_PIECES_LATER has its deadline, its place in its request and its GPU
+ * ordering from its submission, whose pieces only tell which local memory it will use. It moves
+ * nothing until this gives the real ones. `is_last` takes back its PYXFER_MORE. What is wrong with
+ * the pieces becomes the transfer's status. */
+pyxfer_status pyxfer_supply(pyxfer_transfer *transfer, const pyxfer_grid *grid, int is_last);
+
+/* As pyxfer_cancel(), but with this failure for a status and `why` for a message. */
+pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const char *why);
 
 /* Waits up to `timeout` (0 polls, a negative value has no limit) and returns the transfer's
  * status, or PYXFER_PENDING. The calling thread may do some of the transfer's work. */
@@ -280,7 +300,8 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
  * had ended already. On return the engine is done with the local memory. An arrival is INVALID. */
 pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer);
 
-/* Gives a transfer's size, timing and path so far. Of an arrival, only `status` and `elapsed`. */
+/* Gives a transfer's size, timing and path so far. Of an arrival, only `status`, `elapsed`, and
+ * the `bytes` of its transfers that have succeeded. */
 pyxfer_status pyxfer_transfer_describe(pyxfer_transfer *transfer, pyxfer_transfer_info *info);
 
 /* Cancels a transfer or revokes an arrival, and gives up the handle. NULL is allowed. */
@@ -295,6 +316,27 @@ void pyxfer_transfer_free(pyxfer_transfer *transfer);
  * Errors: EXISTS. */
 pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t senders,
                             double timeout, pyxfer_transfer **arrival);
+
+typedef struct pyxfer_request {
+    size_t size;
+    uint64_t number;
+    const char *text; /* unless NULL, the id in place of `number`. It names one request for good */
+    uint32_t senders; /* 0 for 1 */
+    double timeout;
+    /* Unless `addresses` is NULL, the request writes `count` ranges of this process. It succeeds
+     * once all their bytes are written, whatever `senders` and PYXFER_MORE say. A transfer that
+     * reads, or names any other byte, is DENIED before it moves one, and the arrival goes on. */
+    size_t count;
+    const uint64_t *addresses, *lengths;
+} pyxfer_request;
+
+/* As pyxfer_expect(). If a text id has ended before it was expected, so has the arrival.
+ * Errors: EXISTS (also for a text id that was expected before), LIMIT, OUT_OF_RANGE. */
+pyxfer_status pyxfer_expect_request(pyxfer_engine *engine, const pyxfer_request *request,
+                                    pyxfer_transfer **arrival);
+
+/* Ends a text id that has not been expected, as if it had been revoked. Errors: EXISTS, LIMIT. */
+pyxfer_status pyxfer_decline(pyxfer_engine *engine, const char *request);
 
 /* Deletes an arrival's grant and fences it, with no help from the senders: on return no byte of
  * the request is written any more. Returns the final status: PYXFER_REVOKED unless it had ended. */

@@ -42,7 +42,8 @@ pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t len
     CALL_REQUIRE(engine, region);
     if (!address || !length || length >= UINT64_MAX - (uintptr_t)address)
         return call_invalid("a region needs an address and at least one byte, and cannot wrap");
-    if (access & ~(uint32_t)(PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE | PYXFER_READ_ONLY))
+    if (access & ~(uint32_t)(PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE | PYXFER_READ_ONLY |
+                             PYXFER_MAY_OVERLAP))
         return call_invalid("access has bits that this release does not know");
     if (access & PYXFER_READ_ONLY && access & PYXFER_REMOTE_WRITE)
         return call_invalid("read-only memory cannot be writable by peers");
@@ -65,7 +66,8 @@ pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region
     CALL_REQUIRE(engine, info);
     if (context_check_open(&engine->context, call_error()))
         return PYXFER_CLOSED;
-    struct region *found = region ? context_find_region(&engine->context, region, 0) : NULL;
+    struct region *found =
+        region ? context_find_region(&engine->context, region, 0, LOCAL_READ) : NULL;
     pyxfer_status status = found ? call_describe_region(found, &found->local.location, info)
                                  : error_set(call_error(), PYXFER_STALE,
                                              "the region is not registered with this engine");

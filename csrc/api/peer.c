@@ -28,12 +28,12 @@ pyxfer_status pyxfer_peer_describe(pyxfer_peer *peer, pyxfer_peer_info *info)
     return call_write_struct(info, &ours, sizeof ours);
 }
 
-/* By name or, if that is NULL, from an address on. */
-static pyxfer_status describe_region(pyxfer_peer *peer, const char *name, uint64_t address,
-                                     pyxfer_region_info *info)
+/* By name or, if that is NULL, the first after a cursor. */
+static pyxfer_status describe_region(pyxfer_peer *peer, const char *name,
+                                     struct region_cursor after, pyxfer_region_info *info)
 {
     struct region *region = NULL;
-    pyxfer_status status = peer_find_region(peer, name, address, &region, call_error());
+    pyxfer_status status = peer_find_region(peer, name, after, &region, call_error());
     if (!status)
         status = call_describe_region(region, &region->remote.location, info);
     region_release(region);
@@ -43,13 +43,16 @@ static pyxfer_status describe_region(pyxfer_peer *peer, const char *name, uint64
 pyxfer_status pyxfer_peer_find_region(pyxfer_peer *peer, const char *name, pyxfer_region_info *info)
 {
     CALL_REQUIRE(call_engine_of_peer(peer), name);
-    return describe_region(peer, name, 0, info);
+    return describe_region(peer, name, (struct region_cursor){0}, info);
 }
 
 pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address, pyxfer_region_info *info)
 {
     CALL_REQUIRE(call_engine_of_peer(peer), info);
-    return describe_region(peer, NULL, address, info);
+    bool goes_on = call_struct_size(info) >= offsetof(pyxfer_region_info, length) && info->key &&
+                   address && info->address == address - 1;
+    struct region_cursor after = {address - goes_on, goes_on ? info->key : 0};
+    return describe_region(peer, NULL, after, info);
 }
 
 void pyxfer_peer_close(pyxfer_peer *peer)

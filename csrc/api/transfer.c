@@ -1,12 +1,34 @@
 /* The exported functions on transfers and arrivals. */
 #include "api/call.h"
 
-#define KNOWN_FLAGS (2 * PYXFER_LOW_PRIORITY - 1)
+#include <string.h>
+
+#define KNOWN_FLAGS (2 * PYXFER_PIECES_LATER - 1)
 
 static pyxfer_status check_timeout(double timeout)
 {
     return timeout >= 0 ? PYXFER_OK
                         : call_invalid("a timeout must be positive, or 0 for the default");
+}
+
+static pyxfer_status check_request_text(const char *text, struct error *error)
+{
+    if (text && !*text)
+        return error_set(error, PYXFER_INVALID, "a request's text id is empty");
+    if (text && strnlen(text, NAME_SIZE) == NAME_SIZE)
+        return error_set(error, PYXFER_LIMIT, "a request's id has at most %d bytes",
+                         PYXFER_MAX_NAME);
+    return PYXFER_OK;
+}
+
+static pyxfer_status check_request(const pyxfer_transfer_options *options)
+{
+    uint32_t flags = options->flags;
+    if (!(flags & PYXFER_HAS_REQUEST))
+        return call_invalid("a text id and an abort need PYXFER_HAS_REQUEST");
+    if (flags & PYXFER_ABORT && flags & (PYXFER_MORE | PYXFER_PIECES_LATER))
+        return call_invalid("nothing follows an abort");
+    return check_request_text(options->request_text, call_error());
 }
 
 static pyxfer_status read_options(const pyxfer_transfer_options *given,
@@ -32,6 +54,8 @@ static pyxfer_status read_options(const pyxfer_transfer_options *given,
     if (options->notification && options->notification_length > PYXFER_MAX_NOTIFICATION)
         return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %d bytes",
                          PYXFER_MAX_NOTIFICATION);
+    if ((options->request_text || flags & PYXFER_ABORT) && check_request(options))
+        return call_error()->status;
     return check_timeout(options->timeout);
 }
 
@@ -40,15 +64,38 @@ static pyxfer_status describe(pyxfer_transfer *transfer, pyxfer_transfer_info *i
     pyxfer_transfer_info ours = {.status = transfer->status};
     int64_t end = ours.status == PYXFER_PENDING ? clock_now() : transfer->completed;
     ours.elapsed = clock_seconds(end - transfer->submitted);
-    if (!transfer->is_arrival)
+    if (transfer->is_arrival)
+        ours.bytes = arrival_bytes(transfer);
+    else
         transfer_describe(transfer, end, &ours);
     return call_write_struct(info, &ours, sizeof ours);
 }
 
-/* Gives one of `list` and `grid`. */
-static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const pyxfer_list *list,
-                            const pyxfer_grid *grid, const pyxfer_transfer_options *given,
-                            pyxfer_transfer **transfer)
+/* After a submission has failed with `status`. `list` and `grid` are both NULL if it was for those.
+ * The failure's message stays. */
+static pyxfer_status refused(pyxfer_status status, pyxfer_peer *peer, const pyxfer_list *list,
+                             const pyxfer_grid *grid, const pyxfer_transfer_options *given)
+{
+    const uint32_t part = PYXFER_HAS_REQUEST | PYXFER_MORE;
+    pyxfer_transfer_options options = {0};
+    struct error error;
+    if (given)
+        memcpy(&options, given, MIN(sizeof options, call_struct_size(given)));
+    if (call_is_refused(call_engine_of_peer(peer)) ||
+        (options.flags & (part | PYXFER_PIECES_LATER)) != part ||
+        check_request_text(options.request_text, &error))
+        return status;
+    struct batch batch = {0};
+    bool is_known = list ? !batch_from_list(&batch, list, &error)
+                         : grid && !batch_from_grid(&batch, grid, &error);
+    transfer_refused(peer, is_known ? &batch : NULL, &options);
+    batch_free(&batch);
+    return status;
+}
+
+static pyxfer_status try_submit(pyxfer_peer *peer, pyxfer_direction direction,
+                                const pyxfer_list *list, const pyxfer_grid *grid,
+                                const pyxfer_transfer_options *given, pyxfer_transfer **transfer)
 {
     pyxfer_engine *engine = call_engine_of_peer(peer);
     CALL_REQUIRE(engine, transfer);
@@ -61,6 +108,8 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
     struct batch batch = {0};
     struct error error;
     status = list ? batch_from_list(&batch, list, &error) : batch_from_grid(&batch, grid, &error);
+    if (!status && options.flags & PYXFER_ABORT && batch.pieces)
+        status = error_set(&error, PYXFER_INVALID, "an abort has no pieces");
     if (status)
         batch_free(&batch);
     else
@@ -76,6 +125,15 @@ static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const
         engine->references++;
     }
     return PYXFER_OK;
+}
+
+/* Gives one of `list` and `grid`. */
+static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const pyxfer_list *list,
+                            const pyxfer_grid *grid, const pyxfer_transfer_options *options,
+                            pyxfer_transfer **transfer)
+{
+    pyxfer_status status = try_submit(peer, direction, list, grid, options, transfer);
+    return status ? refused(status, peer, list, grid, options) : PYXFER_OK;
 }
 
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
@@ -98,10 +156,20 @@ pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
 {
     pyxfer_list ours;
     if (call_read_struct(&ours, sizeof ours, list, "pyxfer_list"))
-        return PYXFER_INVALID;
+        return refused(PYXFER_INVALID, peer, NULL, NULL, options);
     if (ours.count && (!ours.local_offsets || !ours.remote_offsets))
-        return call_invalid("the list's offsets are NULL");
+        return refused(call_invalid("the list's offsets are NULL"), peer, NULL, NULL, options);
     return submit(peer, direction, &ours, NULL, options, transfer);
+}
+
+static pyxfer_status read_grid(const pyxfer_grid *given, pyxfer_grid *grid)
+{
+    if (call_read_struct(grid, sizeof *grid, given, "pyxfer_grid"))
+        return PYXFER_INVALID;
+    if (grid->field_count && grid->index_count &&
+        (!grid->fields || !grid->local_indexes || !grid->remote_indexes))
+        return call_invalid("the grid's fields or indexes are NULL");
+    return PYXFER_OK;
 }
 
 pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
@@ -109,11 +177,8 @@ pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
                                  pyxfer_transfer **transfer)
 {
     pyxfer_grid ours;
-    if (call_read_struct(&ours, sizeof ours, grid, "pyxfer_grid"))
-        return PYXFER_INVALID;
-    if (ours.field_count && ours.index_count &&
-        (!ours.fields || !ours.local_indexes || !ours.remote_indexes))
-        return call_invalid("the grid's fields or indexes are NULL");
+    if (read_grid(grid, &ours))
+        return refused(PYXFER_INVALID, peer, NULL, NULL, options);
     return submit(peer, direction, NULL, &ours, options, transfer);
 }
 
@@ -129,16 +194,56 @@ pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t se
     CALL_REQUIRE(engine, arrival);
     if (!senders)
         return call_invalid("an arrival needs at least one sender");
-    pyxfer_status status = check_timeout(timeout);
-    if (!status && !(status = arrival_expect(engine->target, request, senders, timeout, arrival,
-                                             call_error())))
-        engine->references++;
+    pyxfer_request whole = {
+        .size = sizeof whole, .number = request, .senders = senders, .timeout = timeout};
+    return pyxfer_expect_request(engine, &whole, arrival);
+}
+
+pyxfer_status pyxfer_expect_request(pyxfer_engine *engine, const pyxfer_request *request,
+                                    pyxfer_transfer **arrival)
+{
+    CALL_REQUIRE(engine, arrival);
+    pyxfer_request ours;
+    if (call_read_struct(&ours, sizeof ours, request, "pyxfer_request") ||
+        check_timeout(ours.timeout) || check_request_text(ours.text, call_error()))
+        return call_error()->status;
+    if (ours.count && (!ours.addresses || !ours.lengths))
+        return call_invalid("the request's addresses or lengths are NULL");
+    if (ours.count > PYXFER_MAX_PIECES)
+        return error_set(call_error(), PYXFER_LIMIT, "a request has at most %d ranges",
+                         PYXFER_MAX_PIECES);
+    pyxfer_status status = arrival_expect(engine->target, &ours, arrival, call_error());
+    engine->references += !status;
     return status;
+}
+
+pyxfer_status pyxfer_decline(pyxfer_engine *engine, const char *request)
+{
+    CALL_REQUIRE(engine, request);
+    pyxfer_status status = check_request_text(request, call_error());
+    return status ? status : arrival_decline(engine->target, request, call_error());
 }
 
 static pyxfer_engine *engine_of(const pyxfer_transfer *transfer)
 {
     return transfer ? CONTAINER_OF(transfer->queue, pyxfer_engine, context.completions) : NULL;
+}
+
+pyxfer_status pyxfer_supply(pyxfer_transfer *transfer, const pyxfer_grid *grid, int is_last)
+{
+    CALL_REQUIRE(engine_of(transfer), transfer);
+    if (transfer->is_arrival)
+        return call_invalid("an arrival takes no pieces");
+    pyxfer_grid ours;
+    if (read_grid(grid, &ours))
+        return PYXFER_INVALID;
+    struct batch batch = {0};
+    struct error error;
+    if (!batch_from_grid(&batch, &ours, &error))
+        return transfer_supply(transfer, &batch, is_last, call_error());
+    batch_free(&batch);
+    transfer_cancel(transfer, &error);
+    return PYXFER_OK;
 }
 
 pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
@@ -171,8 +276,13 @@ pyxfer_status pyxfer_wait_any(pyxfer_transfer *const *transfers, size_t count, d
 
 static pyxfer_status stop(pyxfer_transfer *transfer)
 {
-    if (transfer->status == PYXFER_PENDING)
-        (transfer->is_arrival ? arrival_revoke : transfer_cancel)(transfer);
+    static const struct error cancelled = {PYXFER_CANCELLED, "the transfer was cancelled"};
+    if (transfer->status != PYXFER_PENDING)
+        return transfer->status;
+    if (transfer->is_arrival)
+        arrival_revoke(transfer);
+    else
+        transfer_cancel(transfer, &cancelled);
     return handle_sleep(transfer, NEVER);
 }
 
@@ -181,6 +291,18 @@ pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer)
     CALL_REQUIRE(engine_of(transfer), transfer);
     return transfer->is_arrival ? call_invalid("an arrival is revoked, not cancelled")
                                 : call_result(stop(transfer), &transfer->error);
+}
+
+pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const char *why)
+{
+    CALL_REQUIRE(engine_of(transfer), why);
+    if (transfer->is_arrival || status <= PYXFER_PENDING || status > PYXFER_CLOSED)
+        return call_invalid("only an outgoing transfer can be failed, and only with a failure");
+    struct error failure;
+    error_set(&failure, status, "%s", why);
+    if (transfer->status == PYXFER_PENDING)
+        transfer_cancel(transfer, &failure);
+    return call_result(handle_sleep(transfer, NEVER), &transfer->error);
 }
 
 pyxfer_status pyxfer_revoke(pyxfer_transfer *arrival)

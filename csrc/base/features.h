@@ -4,6 +4,8 @@
 
 enum feature {
     FEATURE_RDMA_EXTENSIONS = 1, /* see docs/rdma.md */
+    FEATURE_REQUESTS = 2,        /* text ids, refusals, arrivals that end by coverage */
+    FEATURE_OVERLAPS = 4,        /* regions may share bytes */
 };
 
-#define ALL_FEATURES FEATURE_RDMA_EXTENSIONS
+#define ALL_FEATURES (FEATURE_RDMA_EXTENSIONS | FEATURE_REQUESTS | FEATURE_OVERLAPS)

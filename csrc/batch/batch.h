@@ -52,8 +52,7 @@ struct resolver {
     enum side side;
     bool is_written;          /* this side is the destination */
     bool allows_unregistered; /* local side only */
-    /* Gives a held region, by key or else by address, or NULL. */
-    struct region *(*find)(void *context, uint64_t key, uint64_t address);
+    region_finder *find;      /* as table_hold() */
     void *context;
 };
 

@@ -1,5 +1,6 @@
 c_sources += files(
   'batch.c',
+  'coverage.c',
   'listing.c',
   'region.c',
   'resolve.c',

@@ -57,16 +57,71 @@ static struct region *find(const struct region *like, void *const *root,
     return found ? *found : NULL;
 }
 
+static int compare_cursors(const void *left, const void *right)
+{
+    return region_is_after(left, region_cursor(right)) -
+           region_is_after(right, region_cursor(left));
+}
+
+struct ceiling {
+    struct region_cursor cursor;
+    struct region **lowest;
+};
+
+/* Never equal, so that the search passes every candidate on its way down. */
+static int compare_ceiling(const void *left, const void *right)
+{
+    const struct ceiling *ceiling = left;
+    struct region *region = (struct region *)right;
+    if (!region_is_after(region, ceiling->cursor))
+        return 1;
+    *ceiling->lowest = region;
+    return -1;
+}
+
+static struct region *first_after(void *const *root, struct region_cursor cursor)
+{
+    struct region *lowest = NULL;
+    tfind(&(struct ceiling){cursor, &lowest}, root, compare_ceiling);
+    return lowest;
+}
+
+static bool serves_better(const struct region *a, const struct region *b, enum region_use use)
+{
+    if (region_permits(a, use) != region_permits(b, use))
+        return region_permits(a, use);
+    return a->address + a->length > b->address + b->length;
+}
+
+/* One that has bytes in common with `like`. If that is one byte, the best for the use. */
+static struct region *find_range(const struct region_table *table, const struct region *like,
+                                 enum region_use use)
+{
+    struct region *best = find(like, &table->by_address, compare_ranges);
+    if (!table->overlapping)
+        return best;
+    struct region_cursor from = {like->address - MIN(like->address, table->longest), 0};
+    for (struct region *other;
+         (other = first_after(&table->overlapping, from)) && compare_ranges(other, like) <= 0;
+         from = region_cursor(other))
+        if (!compare_ranges(other, like) && (!best || serves_better(other, best, use)))
+            best = other;
+    return best;
+}
+
 static void unlink_region(struct region_table *table, struct region *region)
 {
     map_remove(&table->by_key, &region->key);
-    tdelete(region, &table->by_address, compare_ranges);
+    if (region->overlaps)
+        tdelete(region, &table->overlapping, compare_cursors);
+    else
+        tdelete(region, &table->by_address, compare_ranges);
     tdelete(region, &table->by_name, compare_names);
 }
 
 pyxfer_status table_add(struct region_table *table, struct region *region, struct error *error)
 {
-    struct region *other = find(region, &table->by_address, compare_ranges);
+    struct region *other = region->may_overlap ? NULL : find_range(table, region, LOCAL_READ);
     if (other)
         return error_set(error, PYXFER_OVERLAP,
                          "the %" PRIu64 " bytes at 0x%" PRIx64 " overlap the %s", region->length,
@@ -76,8 +131,12 @@ pyxfer_status table_add(struct region_table *table, struct region *region, struc
     if (table->count == PYXFER_MAX_REGIONS)
         return error_set(error, PYXFER_LIMIT, "an engine holds at most %d regions",
                          PYXFER_MAX_REGIONS);
+    region->overlaps = region->may_overlap && find(region, &table->by_address, compare_ranges);
+    if (region->overlaps)
+        table->longest = MAX(table->overlapping ? table->longest : 0, region->length);
     if (!map_add(&table->by_key, &region->key) ||
-        !tsearch(region, &table->by_address, compare_ranges) ||
+        !(region->overlaps ? tsearch(region, &table->overlapping, compare_cursors)
+                           : tsearch(region, &table->by_address, compare_ranges)) ||
         (*region->name && !tsearch(region, &table->by_name, compare_names))) {
         unlink_region(table, region);
         return error_no_memory(error);
@@ -104,7 +163,7 @@ struct region *table_find_name(const struct region_table *table, const char *nam
     return find(&(struct region){.name = name}, &table->by_name, compare_names);
 }
 
-struct region *table_hold(void *context, uint64_t key, uint64_t address)
+struct region *table_hold(void *context, uint64_t key, uint64_t address, enum region_use use)
 {
     const struct region_table *table = context;
     if (key)
@@ -112,28 +171,12 @@ struct region *table_hold(void *context, uint64_t key, uint64_t address)
     struct region like; /* no initialiser: this is on the path of every transfer */
     like.address = address;
     like.length = 1;
-    return region_hold(find(&like, &table->by_address, compare_ranges));
+    return region_hold(find_range(table, &like, use));
 }
 
-struct ceiling {
-    uint64_t address;
-    struct region **lowest;
-};
-
-/* Never equal, so that the search passes every candidate on its way down. */
-static int compare_ceiling(const void *left, const void *right)
+struct region *table_next(const struct region_table *table, struct region_cursor cursor)
 {
-    const struct ceiling *ceiling = left;
-    struct region *region = (struct region *)right;
-    if (region->address < ceiling->address)
-        return 1;
-    *ceiling->lowest = region;
-    return -1;
-}
-
-struct region *table_next(const struct region_table *table, uint64_t address)
-{
-    struct region *lowest = NULL;
-    tfind(&(struct ceiling){address, &lowest}, &table->by_address, compare_ceiling);
-    return lowest;
+    struct region *plain = first_after(&table->by_address, cursor);
+    struct region *other = first_after(&table->overlapping, cursor);
+    return !other || (plain && region_is_after(other, region_cursor(plain))) ? plain : other;
 }

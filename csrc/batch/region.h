@@ -12,6 +12,8 @@ struct region {
     atomic_uint references;
     struct use_count users; /* closed once it is unregistered */
     bool is_lost;           /* removed with its session, and not unregistered by its owner */
+    bool may_overlap;
+    bool overlaps; /* another one did when it joined its table */
     const char *name;
     union {
         struct memory local;
@@ -25,7 +27,35 @@ struct region_table {
     struct map by_key;
     void *by_address, *by_name;
     size_t count;
+    /* Those that `by_address` cannot hold, in the cursors' order, and a bound on their lengths. */
+    void *overlapping;
+    uint64_t longest;
 };
+
+enum region_use { LOCAL_READ, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE };
+
+static inline bool region_permits(const struct region *region, enum region_use use)
+{
+    if (use < REMOTE_READ)
+        return use == LOCAL_READ || !(region->access & PYXFER_READ_ONLY);
+    return region->access & (use == REMOTE_WRITE ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ);
+}
+
+/* A table's order: by address, then by key. Zero lies before all regions. */
+struct region_cursor {
+    uint64_t address, key;
+};
+
+static inline struct region_cursor region_cursor(const struct region *region)
+{
+    return (struct region_cursor){region->address, region->key};
+}
+
+static inline bool region_is_after(const struct region *region, struct region_cursor cursor)
+{
+    return region->address != cursor.address ? region->address > cursor.address
+                                             : region->key > cursor.key;
+}
 
 /* `extra` bytes follow the name in the tail. NULL if there is no memory. */
 struct region *region_new(uint64_t address, uint64_t length, uint32_t access, const char *name,
@@ -56,7 +86,10 @@ void table_remove(struct region_table *table, struct region *region);
 
 struct region *table_find_key(const struct region_table *table, uint64_t key);
 struct region *table_find_name(const struct region_table *table, const char *name);
-/* Finds a region by key or, if that is 0, by an address in it, and holds it. */
-struct region *table_hold(void *table, uint64_t key, uint64_t address);
-/* The lowest that starts at or above `address`. */
-struct region *table_next(const struct region_table *table, uint64_t address);
+/* Finds a region by key or, if that is 0, by an address in it, and holds it. Of several, it takes
+ * one that permits the use, and of those the one that reaches furthest. */
+struct region *table_hold(void *table, uint64_t key, uint64_t address, enum region_use use);
+typedef struct region *region_finder(void *context, uint64_t key, uint64_t address,
+                                     enum region_use use);
+/* The first after the cursor. With a key of 0, that may start at the cursor's address. */
+struct region *table_next(const struct region_table *table, struct region_cursor cursor);

@@ -95,11 +95,11 @@ static struct region *unregistered_region(const struct range *range, size_t piec
     return unregistered->last;
 }
 
-static bool permits(const struct region *region, const struct resolver *resolver)
+static enum region_use use_of(const struct resolver *resolver)
 {
     if (resolver->side == LOCAL)
-        return !(resolver->is_written && region->access & PYXFER_READ_ONLY);
-    return region->access & (resolver->is_written ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ);
+        return resolver->is_written ? LOCAL_WRITE : LOCAL_READ;
+    return resolver->is_written ? REMOTE_WRITE : REMOTE_READ;
 }
 
 /* Gives the held region that a piece lies in, and where the pieces that share it end. */
@@ -111,15 +111,16 @@ static struct region *locate_piece(const struct range *range, size_t piece,
     const struct range_side *side = &range->sides[resolver->side];
     const char *whose = resolver->side == LOCAL ? "local" : "peer's";
     uint64_t start = start_of(side, piece), length = length_of(range, piece);
-    struct region *region = resolver->find(resolver->context, side->key, start);
+    enum region_use use = use_of(resolver);
+    struct region *region = resolver->find(resolver->context, side->key, start, use);
     if (region)
         *end = skip_inside(range, resolver->side, piece, side->key ? 0 : region->address,
                            region->length);
-    if (region && *end > piece && permits(region, resolver))
+    if (region && *end > piece && region_permits(region, use))
         return region;
 
     bool may_be_unregistered = resolver->allows_unregistered && !side->key;
-    if (region && !permits(region, resolver))
+    if (region && !region_permits(region, use))
         error_set(error, PYXFER_DENIED, "the %s %s is not %s", whose, region_label(region).text,
                   resolver->is_written ? "writable" : "readable");
     else if (may_be_unregistered) {

@@ -2,19 +2,20 @@
 
 #include <string.h>
 
-struct region *context_find_region(void *argument, uint64_t key, uint64_t address)
+struct region *context_find_region(void *argument, uint64_t key, uint64_t address,
+                                   enum region_use use)
 {
     struct context *context = argument;
     pthread_rwlock_rdlock(&context->regions_lock);
-    struct region *region = table_hold(&context->regions, key, address);
+    struct region *region = table_hold(&context->regions, key, address, use);
     pthread_rwlock_unlock(&context->regions_lock);
     return region;
 }
 
-struct region *context_next_region(struct context *context, uint64_t address)
+struct region *context_next_region(struct context *context, struct region_cursor cursor)
 {
     pthread_rwlock_rdlock(&context->regions_lock);
-    struct region *region = region_hold(table_next(&context->regions, address));
+    struct region *region = region_hold(table_next(&context->regions, cursor));
     pthread_rwlock_unlock(&context->regions_lock);
     return region;
 }

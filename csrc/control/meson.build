@@ -1,1 +1,9 @@
-c_sources += files('channel.c', 'descriptors.c', 'handshake.c', 'peer_clock.c', 'secret.c', 'wire.c')
+c_sources += files(
+  'channel.c',
+  'descriptors.c',
+  'handshake.c',
+  'peer_clock.c',
+  'request_id.c',
+  'secret.c',
+  'wire.c',
+)

@@ -58,9 +58,20 @@ enum message_kind {
     MESSAGE_FENCED = 12,
     MESSAGE_REVOKE_REGION = 13,
     MESSAGE_REVOKE_GRANT = 14,
+    /* Only with FEATURE_REQUESTS. The last is from the initiator. */
+    MESSAGE_REFUSED = 15,
+    MESSAGE_WANT_DESTINATION = 16,
+    MESSAGE_DESTINATION = 17,
 };
 
-enum commit_flag { COMMIT_NOTIFIES = 1, COMMIT_FLUSHES = 2, COMMIT_HAS_REQUEST = 4 };
+enum commit_flag {
+    COMMIT_NOTIFIES = 1,
+    COMMIT_FLUSHES = 2,
+    COMMIT_HAS_REQUEST = 4,
+    COMMIT_IS_LAST = 8, /* though its request to send promised more */
+};
+
+enum destination_flag { DESTINATION_CONTINUES = 1, DESTINATION_IS_READ = 2 };
 
 struct frame_header {
     uint16_t type, flags;

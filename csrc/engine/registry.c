@@ -95,9 +95,12 @@ static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, st
 pyxfer_status registry_add(struct pyxfer_engine *engine, void *address, uint64_t length,
                            const char *name, uint32_t access, uint64_t *key, struct error *error)
 {
+    bool may_overlap = access & PYXFER_MAY_OVERLAP;
+    access &= ~(uint32_t)PYXFER_MAY_OVERLAP;
     struct region *region = region_new((uintptr_t)address, length, access, name, 0);
     if (!region)
         return error_no_memory(error);
+    region->may_overlap = may_overlap;
     region->local = (struct memory){.address = address, .length = length, .access = access};
     pyxfer_status status = context_begin_call(&engine->context, error);
     if (!status) {
@@ -147,7 +150,8 @@ pyxfer_status registry_remove(struct pyxfer_engine *engine, uint64_t key, struct
 void registry_clear(struct pyxfer_engine *engine)
 {
     struct context *context = &engine->context;
-    for (struct region *region; (region = context_next_region(context, 0));) {
+    for (struct region *region;
+         (region = context_next_region(context, (struct region_cursor){0}));) {
         region_release(target_remove_region(engine->target, region->key, &(uint64_t){0}));
         struct error error;
         pyxfer_status status = deregister_memory(context, region, MAX_TRANSPORTS, &error);

@@ -69,14 +69,14 @@ static void write_region(const struct context *context, const struct region *reg
 static void write_regions(struct context *context, struct json *json)
 {
     json_begin_array(json, "regions");
-    uint64_t from = 0;
+    struct region_cursor from = {0};
     for (struct region *region; (region = context_next_region(context, from));) {
         /* Being its user keeps it registered with the transports. */
         if (use_count_acquire(&region->users)) {
             write_region(context, region, json);
             use_count_release(&region->users);
         }
-        from = region->address + region->length;
+        from = region_cursor(region);
         region_release(region);
     }
     json_end_array(json);

@@ -35,16 +35,23 @@ void peer_close(struct pyxfer_peer *peer);
 void peer_release(struct pyxfer_peer *peer);
 struct context *peer_context(const struct pyxfer_peer *peer);
 void peer_describe(struct pyxfer_peer *peer, pyxfer_peer_info *info);
-/* Gives a held region: by name or, if that is NULL, the lowest from an address on. */
-pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name, uint64_t address,
-                               struct region **region, struct error *error);
+/* Gives a held region: by name or, if that is NULL, the first after a cursor. */
+pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name,
+                               struct region_cursor after, struct region **region,
+                               struct error *error);
 
 /* Transfers. transfer_submit() takes over the batch, whatever the result. */
 pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batch *batch,
                               const pyxfer_transfer_options *options,
                               struct pyxfer_transfer **handle, struct error *error);
+/* Notes that a submission has failed. `batch` is NULL if its pieces are unknown. */
+void transfer_refused(struct pyxfer_peer *peer, const struct batch *batch,
+                      const pyxfer_transfer_options *options);
+/* For PYXFER_PIECES_LATER. It takes over the batch, whatever the result. */
+pyxfer_status transfer_supply(struct pyxfer_transfer *handle, struct batch *batch, bool is_last,
+                              struct error *error);
 /* Progresses the transfer's rail on the calling thread, if that is idle. */
 pyxfer_status transfer_wait(struct pyxfer_transfer *handle, double timeout);
-void transfer_cancel(struct pyxfer_transfer *handle);
+void transfer_cancel(struct pyxfer_transfer *handle, const struct error *why);
 /* Fills in what only transfers have. `end` is when it completed, or now. */
 void transfer_describe(struct pyxfer_transfer *handle, int64_t end, pyxfer_transfer_info *info);

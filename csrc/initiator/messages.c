@@ -34,6 +34,7 @@ static pyxfer_status receive_region(struct outgoing_session *session, struct rea
     }
     region->key = key;
     region->remote = remote;
+    region->may_overlap = session_has(&session->base, FEATURE_OVERLAPS);
     pyxfer_status status =
         keys.failed ? PYXFER_INVALID : table_add(&session->regions, region, error);
     region_release(region);
@@ -93,6 +94,8 @@ pyxfer_status initiator_receive_message(struct session_rail *via, enum message_k
     case MESSAGE_SYNCED:
     case MESSAGE_CLEAR_TO_SEND:
     case MESSAGE_COMMITTED:
+    case MESSAGE_REFUSED:
+    case MESSAGE_WANT_DESTINATION:
         transfer_receive_answer(session, kind, in);
         return PYXFER_OK;
     case MESSAGE_FENCED: {

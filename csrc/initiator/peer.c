@@ -47,7 +47,8 @@ static void session_ended(struct session *base, const struct error *why)
     }
     transfers_end_all(peer, why);
     disconnects_clear(&peer->disconnects);
-    for (struct region *region; (region = table_next(&session->regions, 0));) {
+    for (struct region *region;
+         (region = table_next(&session->regions, (struct region_cursor){0}));) {
         region->is_lost = true;
         table_remove(&session->regions, region);
         region_release(region);
@@ -201,8 +202,9 @@ void peer_describe(struct pyxfer_peer *peer, pyxfer_peer_info *info)
     domain_unlock(&peer->domain);
 }
 
-static pyxfer_status find_region(const struct pyxfer_peer *peer, const char *name, uint64_t address,
-                                 struct region **region, struct error *error)
+static pyxfer_status find_region(const struct pyxfer_peer *peer, const char *name,
+                                 struct region_cursor after, struct region **region,
+                                 struct error *error)
 {
     if (peer_check_open(peer, error))
         return error->status;
@@ -210,21 +212,22 @@ static pyxfer_status find_region(const struct pyxfer_peer *peer, const char *nam
         return error_set(error, PYXFER_NOT_FOUND, "%s is not connected, so its regions are unknown",
                          peer->address);
     const struct region_table *table = &peer->session->regions;
-    *region = region_hold(name ? table_find_name(table, name) : table_next(table, address));
+    *region = region_hold(name ? table_find_name(table, name) : table_next(table, after));
     if (*region)
         return PYXFER_OK;
     if (name)
         return error_set(error, PYXFER_NOT_FOUND,
                          "%s has opened no region called '%.200s' to peers", peer->address, name);
     return error_set(error, PYXFER_NOT_FOUND, "%s has opened no region from 0x%" PRIx64 " on",
-                     peer->address, address);
+                     peer->address, after.address + !!after.key);
 }
 
-pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name, uint64_t address,
-                               struct region **region, struct error *error)
+pyxfer_status peer_find_region(struct pyxfer_peer *peer, const char *name,
+                               struct region_cursor after, struct region **region,
+                               struct error *error)
 {
     domain_lock(&peer->domain);
-    pyxfer_status status = find_region(peer, name, address, region, error);
+    pyxfer_status status = find_region(peer, name, after, region, error);
     if (!status && name && peer_open_session(peer))
         route_expect(peer->session, &(*region)->remote);
     domain_unlock(&peer->domain);

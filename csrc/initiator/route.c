@@ -314,13 +314,13 @@ void route_prepare(struct outgoing_session *session)
  * telling which memory will move. */
 static struct region *guess_local_region(struct context *context)
 {
-    struct region *first = context_next_region(context, 0);
-    uint64_t from = 0;
+    struct region_cursor from = {0};
+    struct region *first = context_next_region(context, from);
     for (int i = 0; first && i < REGIONS_LOOKED_AT; i++) {
         struct region *region = context_next_region(context, from);
         if (!region)
             break;
-        from = region->address + region->length;
+        from = region_cursor(region);
         if (region->local.location.kind != PYXFER_HOST_MEMORY) {
             region_release(first);
             first = NULL;

@@ -10,19 +10,22 @@
 /* About what it costs both ends to wake a worker for a reply. A lone transfer polls this long. */
 #define INLINE_REPLY_TIME (15 * MICROSECOND)
 #define MAX_MESSAGE_BACKLOG (64 * MIB)
+#define SPARE_FOR_ABORTS 65536
 
 /* A large batch takes milliseconds to check, so this holds the lock only for each lookup. */
-static struct region *find_remote(void *context, uint64_t key, uint64_t address)
+static struct region *find_remote(void *context, uint64_t key, uint64_t address,
+                                  enum region_use use)
 {
     struct pyxfer_peer *peer = context;
     domain_lock(&peer->domain);
     struct region *region =
-        peer->session ? table_hold(&peer->session->regions, key, address) : NULL;
+        peer->session ? table_hold(&peer->session->regions, key, address, use) : NULL;
     domain_unlock(&peer->domain);
     return region;
 }
 
-static pyxfer_status check(struct transfer *transfer, struct error *error)
+static pyxfer_status check_local(const struct transfer *transfer, struct batch *batch,
+                                 struct error *error)
 {
     struct resolver local = {
         .side = LOCAL,
@@ -31,8 +34,17 @@ static pyxfer_status check(struct transfer *transfer, struct error *error)
         .find = context_find_region,
         .context = transfer->peer->context,
     };
-    if (batch_resolve(&transfer->batch, &local, error))
+    return batch_resolve(batch, &local, error);
+}
+
+static pyxfer_status check(struct transfer *transfer, struct error *error)
+{
+    if (check_local(transfer, &transfer->batch, error))
         return error->status;
+    if (transfer->awaits_pieces) {
+        transfer->batch.bytes = transfer->batch.pieces = transfer->bytes_left = 0;
+        return PYXFER_OK;
+    }
     batch_prefetch(&transfer->batch);
     /* If this fails, our copy of the peer's table may only be behind: it is tried again later. */
     transfer_check_remote(transfer, find_remote, transfer->peer, error);
@@ -79,25 +91,62 @@ static void follow_device(struct transfer *transfer, const struct location *loca
     context_end_call(context);
 }
 
+static bool has_room(const struct transfer *transfer)
+{
+    const struct pyxfer_peer *peer = transfer->peer;
+    size_t most = (size_t)peer->context->settings.max_pending;
+    if (transfer->flags & PYXFER_ABORT)
+        return peer->unfinished < most + SPARE_FOR_ABORTS;
+    /* Those that wait for their pieces must not keep out the read that will tell them. */
+    return peer->unfinished - (transfer->awaits_pieces ? 0 : peer->unsupplied) < most &&
+           !(peer->session && channel_backlog(&peer->session->base.channel) > MAX_MESSAGE_BACKLOG);
+}
+
+static pyxfer_status check_registered(const struct batch *batch, struct error *error)
+{
+    const struct region *gone = batch_unregistered_region(batch, LOCAL);
+    if (gone)
+        return error_set(error, PYXFER_STALE, "the local %s was unregistered",
+                         region_label(gone).text);
+    return PYXFER_OK;
+}
+
+/* Its pieces are known. */
+static void launch(struct transfer *transfer)
+{
+    struct pyxfer_peer *peer = transfer->peer;
+    if (transfer->part) {
+        struct part_scope scope = request_scope(peer, transfer->request);
+        gaps_fill(&peer->initiator->parts, &scope, &transfer->batch);
+    }
+    peer_connect(peer);
+    transfer_advance(transfer);
+}
+
 static pyxfer_status admit(struct transfer *transfer, struct error *error)
 {
     struct pyxfer_peer *peer = transfer->peer;
     if (peer_check_open(peer, error))
         return error->status;
-    if (peer->unfinished >= (size_t)peer->context->settings.max_pending ||
-        (peer->session && channel_backlog(&peer->session->base.channel) > MAX_MESSAGE_BACKLOG))
+    if (!has_room(transfer))
         return error_set(error, PYXFER_BUSY,
                          "%zu transfers to %s are unfinished; wait for some, or raise max_pending",
                          peer->unfinished, peer->address);
-    const struct region *gone = batch_unregistered_region(&transfer->batch, LOCAL);
-    if (gone)
-        return error_set(error, PYXFER_STALE, "the local %s was unregistered",
-                         region_label(gone).text);
+    if (check_registered(&transfer->batch, error))
+        return error->status;
     if (!transfer_start(transfer))
         return error_no_memory(error);
-    peer_connect(peer);
-    transfer_advance(transfer);
+    /* One that waits for its pieces does not connect: its caller may yet learn a new address. */
+    (transfer->awaits_pieces ? transfer_advance : launch)(transfer);
+    if (transfer->flags & PYXFER_ABORT)
+        transfers_end_aborted(transfer);
     return PYXFER_OK;
+}
+
+static struct request_id request_of(const pyxfer_transfer_options *options)
+{
+    return options->flags & PYXFER_HAS_REQUEST ? request_id(options->request, options->request_text)
+                                               : (struct request_id){0};
 }
 
 static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
@@ -105,7 +154,10 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
                                      const pyxfer_transfer_options *options)
 {
     size_t length = options->notification ? options->notification_length : 0;
-    struct transfer *transfer = malloc(sizeof *transfer + length);
+    struct request_id request = request_of(options);
+    bool is_part = options->flags & PYXFER_HAS_REQUEST && !(options->flags & PYXFER_ABORT);
+    struct transfer *transfer =
+        malloc(sizeof *transfer + length + (request.text ? request_id_room(request) : 0));
     if (!transfer)
         return NULL;
     *transfer = (struct transfer){
@@ -116,10 +168,11 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
         .priority = options->flags & PYXFER_HIGH_PRIORITY  ? PRIORITY_HIGH
                     : options->flags & PYXFER_LOW_PRIORITY ? PRIORITY_LOW
                                                            : PRIORITY_NORMAL,
-        .request = options->request,
+        .request = request,
+        .awaits_pieces = options->flags & PYXFER_PIECES_LATER,
         .awaits_device = options->flags & (PYXFER_AFTER_STREAM | PYXFER_AFTER_EVENT),
-        .commit_flags = (options->notification ? COMMIT_NOTIFIES : 0) |
-                        (options->flags & PYXFER_HAS_REQUEST ? COMMIT_HAS_REQUEST : 0),
+        .commit_flags =
+            (options->notification ? COMMIT_NOTIFIES : 0) | (is_part ? COMMIT_HAS_REQUEST : 0),
         .bytes_left = batch->bytes,
         .notification_length = length,
     };
@@ -127,6 +180,8 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
     transfer->needs_commit = transfer->commit_flags || !batch->bytes;
     if (length)
         memcpy(transfer->notification, options->notification, length);
+    if (request.text)
+        transfer->request = request_id_keep(request, transfer->notification + length);
     handle_init(&transfer->handle, &peer->domain, &peer->context->completions, options->timeout);
     list_init(&transfer->in_queue);
     list_init(&transfer->unsent);
@@ -182,6 +237,53 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
     return PYXFER_OK;
 }
 
+void transfer_refused(struct pyxfer_peer *peer, const struct batch *batch,
+                      const pyxfer_transfer_options *options)
+{
+    if (batch && !batch->bytes)
+        return;
+    domain_lock(&peer->domain);
+    struct part_scope scope = request_scope(peer, request_of(options));
+    gaps_add(&peer->initiator->parts, &scope, batch);
+    domain_unlock(&peer->domain);
+}
+
+/* Gives the transfer the batch, and `batch` the one that it had. */
+static void swap_in(struct transfer *transfer, struct batch *batch, bool is_last)
+{
+    struct batch first = transfer->batch;
+    transfer->batch = *batch;
+    *batch = first;
+    transfer->awaits_pieces = false;
+    transfer->peer->unsupplied--;
+    transfer->bytes_left = transfer->batch.bytes;
+    transfer->needs_commit = transfer->commit_flags || !transfer->bytes_left;
+    if (is_last && transfer->flags & PYXFER_MORE) {
+        transfer->flags &= ~(uint32_t)PYXFER_MORE;
+        transfer->commit_flags |= transfer->session ? COMMIT_IS_LAST : 0;
+    }
+}
+
+pyxfer_status transfer_supply(struct pyxfer_transfer *handle, struct batch *batch, bool is_last,
+                              struct error *error)
+{
+    struct transfer *transfer = transfer_of(handle);
+    domain_lock(handle->domain);
+    pyxfer_status status = PYXFER_OK;
+    struct error why;
+    if (!transfer->awaits_pieces) {
+        status = error_set(error, PYXFER_INVALID, "the transfer has its pieces already");
+    } else if (check_local(transfer, batch, &why) || check_registered(batch, &why)) {
+        transfer_end(transfer, &why);
+    } else if (!handle_is_completing(handle)) {
+        swap_in(transfer, batch, is_last);
+        launch(transfer);
+    }
+    domain_unlock(handle->domain);
+    batch_free(batch);
+    return status;
+}
+
 /* Borrows a rail that has slices out and that nobody is stepping yet. */
 static struct task *borrow_rail(const struct transfer *transfer)
 {
@@ -202,11 +304,10 @@ pyxfer_status transfer_wait(struct pyxfer_transfer *handle, double timeout)
     return wait_until(handle, borrow_rail(transfer_of(handle)), clock_after(clock_now(), timeout));
 }
 
-void transfer_cancel(struct pyxfer_transfer *handle)
+void transfer_cancel(struct pyxfer_transfer *handle, const struct error *why)
 {
-    static const struct error why = {PYXFER_CANCELLED, "the transfer was cancelled"};
     domain_lock(handle->domain);
-    transfer_end(transfer_of(handle), &why);
+    transfer_end(transfer_of(handle), why);
     domain_unlock(handle->domain);
 }
 

@@ -1,13 +1,17 @@
 #include "initiator/transfer.h"
 
+#include "batch/coverage.h"
+
 #include <inttypes.h>
 
 /* How long a NIC may take over the slices of an ended transfer before its rails are reset. */
 #define DRAIN_TIME (100 * MILLISECOND)
+#define DESTINATION_CHUNK (1 * MIB)
 
-pyxfer_status transfer_check_remote(struct transfer *transfer,
-                                    struct region *(*find)(void *, uint64_t, uint64_t),
-                                    void *context, struct error *error)
+static const struct error aborted = {PYXFER_CANCELLED, "the sender has aborted the request"};
+
+pyxfer_status transfer_check_remote(struct transfer *transfer, region_finder *find, void *context,
+                                    struct error *error)
 {
     struct resolver remote = {
         .side = REMOTE, .is_written = transfer->writes, .find = find, .context = context};
@@ -29,13 +33,61 @@ static struct writer *begin_question(struct transfer *transfer, enum message_kin
     return out;
 }
 
+static void send_abort(const struct transfer *transfer, const struct error *why)
+{
+    struct writer *out = session_begin(&transfer->session->base, MESSAGE_ABORT);
+    put_u64(out, transfer->id);
+    put_outcome(out, why);
+    session_send(&transfer->session->base);
+}
+
+/* An abort is a part that fails at once, which any release understands. */
 static void request_to_send(struct transfer *transfer)
 {
+    struct session *session = &transfer->session->base;
     struct writer *out = begin_question(transfer, MESSAGE_REQUEST_TO_SEND);
-    put_u64(out, transfer->request);
+    put_u64(out, transfer->request.text ? 0 : transfer->request.key);
     put_u8(out, !!(transfer->flags & PYXFER_MORE));
-    session_send(&transfer->session->base);
-    transfer->awaits_grant = true;
+    if (session_has(session, FEATURE_REQUESTS))
+        put_text(out, transfer->request.text ? transfer->request.text : "");
+    session_send(session);
+    if (transfer->flags & PYXFER_ABORT)
+        send_abort(transfer, &aborted);
+    else
+        transfer->awaits_grant = true;
+}
+
+static void send_destination(struct transfer *transfer)
+{
+    struct writer destination = {0};
+    struct error error;
+    transfer->owes_destination = false;
+    if (destination_write(&destination, &transfer->batch, &error)) {
+        transfer_end(transfer, &error);
+    } else {
+        struct reader rest = reader_of(writer_bytes(&destination));
+        do {
+            size_t length = MIN(rest.rest.length, DESTINATION_CHUNK);
+            struct bytes chunk = {length ? reader_take(&rest, length) : NULL, length};
+            struct writer *out = begin_question(transfer, MESSAGE_DESTINATION);
+            put_u8(out, (rest.rest.length ? DESTINATION_CONTINUES : 0) |
+                            (transfer->writes ? 0 : DESTINATION_IS_READ));
+            put_bytes(out, chunk);
+            session_send(&transfer->session->base);
+        } while (rest.rest.length);
+    }
+    writer_free(&destination);
+}
+
+struct part_scope request_scope(const struct pyxfer_peer *peer, struct request_id request)
+{
+    struct receiver receiver = {
+        .generation = peer->identity.generation,
+        .address = peer->address,
+        .name = *peer->required_name ? peer->required_name : peer->identity.name,
+        .requires_name = *peer->required_name,
+    };
+    return (struct part_scope){request, receiver, peer, peer->context->settings.timeout};
 }
 
 /* Fails the transfer if an earlier part of its request has failed. */
@@ -44,37 +96,66 @@ static enum part_order check_earlier_parts(struct transfer *transfer)
     if (!transfer->part)
         return PART_MAY_COMMIT;
     const struct pyxfer_peer *peer = transfer->peer;
-    struct receiver receiver = {
-        .generation = peer->identity.generation,
-        .address = peer->address,
-        .name = *peer->required_name ? peer->required_name : peer->identity.name,
-        .requires_name = *peer->required_name,
-    };
-    enum part_order order = part_check(&peer->initiator->parts, transfer->part, &receiver);
-    if (order == PART_MUST_FAIL && !transfer->handle.error.status) {
+    struct part_scope scope = request_scope(peer, transfer->request);
+    enum part_order order = part_check(&peer->initiator->parts, transfer->part, &scope.receiver);
+    if (order >= PART_MUST_FAIL && !transfer->handle.error.status) {
         struct error why;
-        error_set(&why, PYXFER_SENDER_FAILED,
-                  "an earlier transfer of request %" PRIu64 " failed; start again with a new id",
-                  transfer->request);
+        bool is_revoked = order == PART_IS_REVOKED;
+        error_set(&why, is_revoked ? PYXFER_REVOKED : PYXFER_SENDER_FAILED,
+                  "an earlier transfer of request %s %s; start again with a new id",
+                  request_label(transfer->request).text, is_revoked ? "was revoked" : "failed");
         transfer_fail_later(transfer, &why);
     }
     return order;
 }
 
+/* A receiver that counts last transfers would not notice that a part is missing. */
+static bool end_if_incomplete(struct transfer *transfer)
+{
+    if (!transfer->part || transfer->flags & PYXFER_MORE)
+        return false;
+    struct part_scope scope = request_scope(transfer->peer, transfer->request);
+    if (!gaps_take(&transfer->peer->initiator->parts, &scope) || transfer->is_tracked)
+        return false;
+    struct error why;
+    error_set(&why, PYXFER_SENDER_FAILED,
+              "an earlier call for request %s was refused, and its bytes were never sent; start "
+              "again with a new id",
+              request_label(transfer->request).text);
+    transfer_end(transfer, &why);
+    return true;
+}
+
+static bool end_if_peer_lacks(struct transfer *transfer, const char *what)
+{
+    const struct session *session = &transfer->peer->session->base;
+    if (session_has(session, FEATURE_REQUESTS))
+        return false;
+    struct error why;
+    error_set(&why, PYXFER_REFUSED, "'%s' runs a release without %s: upgrade pyxfer there",
+              session->identity.name, what);
+    transfer_end(transfer, &why);
+    return true;
+}
+
 static void commit(struct transfer *transfer)
 {
     struct pyxfer_transfer *handle = &transfer->handle;
+    struct session *session = &transfer->session->base;
     enum part_order order = check_earlier_parts(transfer);
     /* That part is in another domain, which cannot call us. */
     if (order == PART_MUST_WAIT)
         timer_set_by(handle->domain, &handle->timer,
                      clock_now() + MAX(POLL_INTERVAL, (clock_now() - handle->submitted) / 16));
-    if (order != PART_MAY_COMMIT)
+    if (order != PART_MAY_COMMIT || end_if_incomplete(transfer) ||
+        (transfer->commit_flags & COMMIT_IS_LAST && end_if_peer_lacks(transfer, "pipeline stages")))
         return;
     struct writer *out = begin_question(transfer, MESSAGE_COMMIT);
     put_u8(out, transfer->commit_flags);
     put_bytes(out, (struct bytes){transfer->notification, transfer->notification_length});
-    session_send(&transfer->session->base);
+    if (transfer->commit_flags & COMMIT_HAS_REQUEST && session_has(session, FEATURE_REQUESTS))
+        put_u64(out, transfer->batch.bytes);
+    session_send(session);
     transfer->awaits_commit = true;
 }
 
@@ -117,7 +198,8 @@ void transfer_advance(struct transfer *transfer)
     if (is_new)
         check_earlier_parts(transfer); /* the handshake may have shown who the receiver is */
     struct outgoing_session *session = peer_open_session(transfer->peer);
-    if (!session)
+    if (!session ||
+        (is_new && transfer->request.text && end_if_peer_lacks(transfer, "text request ids")))
         return;
     transfer->session = session;
     /* This goes first, so that the receiver hears of whatever goes wrong next. */
@@ -125,8 +207,14 @@ void transfer_advance(struct transfer *transfer)
         request_to_send(transfer);
     if (transfer->handle.error.status || (is_new && end_if_unregistered(transfer, REMOTE)))
         return;
-    if (transfer->awaits_sync || (!transfer->is_checked && !check(transfer)) ||
-        transfer->awaits_grant || transfer->awaits_device || transfer->awaits_commit)
+    if (transfer->awaits_pieces || transfer->awaits_sync ||
+        (!transfer->is_checked && !check(transfer)))
+        return;
+    if (transfer->owes_destination) {
+        send_destination(transfer);
+        return;
+    }
+    if (transfer->awaits_grant || transfer->awaits_device || transfer->awaits_commit)
         return;
     if (transfer->bytes_left)
         schedule_add(transfer);
@@ -134,6 +222,32 @@ void transfer_advance(struct transfer *transfer)
         commit(transfer);
     else
         transfer_end(transfer, NULL);
+}
+
+/* Any answer to an abort's request to send shows that the receiver had the request, which is now
+ * over at both ends. So its number is free for another. */
+static void forgive_parts(const struct transfer *abort)
+{
+    struct part_scope scope = request_scope(abort->peer, abort->request);
+    parts_forgive(&abort->peer->initiator->parts, &scope);
+}
+
+/* The answers to a request to send, other than a grant. */
+static void receive_verdict(struct transfer *transfer, enum message_kind kind, struct reader *in)
+{
+    struct error why;
+    bool refuses = kind == MESSAGE_REFUSED;
+    in->failed |=
+        !transfer->awaits_grant || (refuses ? !get_outcome(in, &why) : transfer->is_tracked);
+    if (in->failed)
+        return;
+    if (refuses) {
+        transfer->is_refused = true;
+        transfer_end(transfer, &why);
+    } else {
+        transfer->is_tracked = transfer->owes_destination = true;
+        transfer_advance(transfer);
+    }
 }
 
 void transfer_receive_answer(struct outgoing_session *session, enum message_kind kind,
@@ -149,6 +263,14 @@ void transfer_receive_answer(struct outgoing_session *session, enum message_kind
         in->failed |= !transfer->awaits_commit;
         if (!in->failed)
             transfer_end(transfer, outcome.status ? &outcome : NULL);
+        return;
+    }
+    if (transfer->flags & PYXFER_ABORT) {
+        forgive_parts(transfer);
+        return;
+    }
+    if (kind == MESSAGE_REFUSED || kind == MESSAGE_WANT_DESTINATION) {
+        receive_verdict(transfer, kind, in);
         return;
     }
     bool is_grant = kind == MESSAGE_CLEAR_TO_SEND;
@@ -187,6 +309,7 @@ static void complete(struct transfer *transfer)
     list_remove(&transfer->node);
     batch_free(&transfer->batch);
     transfer->peer->unfinished--;
+    transfer->peer->unsupplied -= transfer->awaits_pieces;
     transfer->session = NULL;
     domain_broadcast(transfer->handle.domain);
     handle_complete(&transfer->handle);
@@ -227,16 +350,19 @@ void transfer_release_memory(struct transfer *transfer)
 static void leave_request(struct transfer *transfer, const struct error *why)
 {
     struct pyxfer_peer *peer = transfer->peer;
-    if (why && transfer->session) {
-        struct writer *out = session_begin(&transfer->session->base, MESSAGE_ABORT);
-        put_u64(out, transfer->id);
-        put_outcome(out, why);
-        session_send(&transfer->session->base);
-    }
+    struct part_table *parts = &peer->initiator->parts;
+    struct part_scope scope = request_scope(peer, transfer->request);
+    if (why && transfer->session && !transfer->is_refused)
+        send_abort(transfer, why);
     if (why)
         check_earlier_parts(transfer); /* this failure stands for theirs from now on */
-    struct transfer *next =
-        part_remove(&peer->initiator->parts, transfer->part, why, peer->context->settings.timeout);
+    bool is_revoked = why && why->status == PYXFER_REVOKED;
+    if (is_revoked)
+        gaps_take(parts, &scope);
+    /* An arrival that has turned a destination down goes on. */
+    bool fails_rest = why && transfer->flags & PYXFER_MORE && (is_revoked || !transfer->is_refused);
+    struct transfer *next = part_remove(parts, transfer->part, fails_rest ? why->status : PYXFER_OK,
+                                        scope.remember_for);
     transfer->part = NULL;
     if (next)
         check_earlier_parts(next);
@@ -283,6 +409,13 @@ void transfers_end_all(struct pyxfer_peer *peer, const struct error *why)
         transfer_end(transfer, why);
 }
 
+void transfers_end_aborted(struct transfer *abort)
+{
+    LIST_EACH (transfer, &abort->peer->transfers, struct transfer, node)
+        if (transfer->part && request_id_equal(transfer->request, abort->request))
+            transfer_end(transfer, &aborted);
+}
+
 void transfers_end_unregistered(struct pyxfer_peer *peer, enum side side)
 {
     LIST_EACH (transfer, &peer->transfers, struct transfer, node)
@@ -304,9 +437,12 @@ static void time_out(struct transfer *transfer)
         why = transfer->handle.error; /* from transfer_fail_later() */
     else if (!transfer->session)
         error_set(&why, PYXFER_TIMED_OUT, "timed out connecting to %s", transfer->peer->address);
-    else if (transfer->awaits_grant)
-        error_set(&why, PYXFER_TIMED_OUT, "timed out waiting for '%s' to expect request %" PRIu64,
-                  name, transfer->request);
+    else if (transfer->awaits_pieces)
+        error_set(&why, PYXFER_TIMED_OUT,
+                  "timed out waiting for '%s', before the pieces were known", name);
+    else if (transfer->awaits_grant && !transfer->is_tracked)
+        error_set(&why, PYXFER_TIMED_OUT, "timed out waiting for '%s' to expect request %s", name,
+                  request_label(transfer->request).text);
     else if (transfer->awaits_device)
         error_set(&why, PYXFER_TIMED_OUT, "timed out waiting for the GPU's earlier work");
     else
@@ -336,7 +472,7 @@ bool transfer_start(struct transfer *transfer)
 {
     struct pyxfer_peer *peer = transfer->peer;
     struct pyxfer_transfer *handle = &transfer->handle;
-    if (transfer->flags & PYXFER_HAS_REQUEST &&
+    if (transfer->commit_flags & COMMIT_HAS_REQUEST &&
         !(transfer->part = part_add(&peer->initiator->parts, transfer->request,
                                     transfer->flags & PYXFER_MORE, transfer, peer)))
         return false;
@@ -346,5 +482,6 @@ bool transfer_start(struct transfer *transfer)
     timer_set(handle->domain, &handle->timer, handle->deadline);
     list_append(&peer->transfers, &transfer->node);
     peer->unfinished++;
+    peer->unsupplied += transfer->awaits_pieces;
     return true;
 }

@@ -13,12 +13,15 @@ struct transfer {
     bool writes;
     uint32_t flags;
     enum priority priority;
-    uint64_t request;
+    struct request_id request;
     struct part *part;   /* NULL without a request, and once it is completing */
     struct member grant; /* its key is 0 for none */
 
     bool is_checked, has_synced, is_draining;
-    bool awaits_sync, awaits_grant, awaits_device, awaits_commit;
+    bool awaits_sync, awaits_grant, awaits_device, awaits_commit, awaits_pieces;
+    bool owes_destination;
+    bool is_tracked; /* the receiver has asked for that, so it knows which bytes it lacks */
+    bool is_refused; /* the receiver has turned it down, and needs no abort */
     bool needs_commit;
     _Atomic uint64_t page_check; /* a ticket, once a NIC is given local memory that is pinned */
     uint8_t commit_flags;
@@ -33,7 +36,7 @@ struct transfer {
     int64_t started;
 
     size_t notification_length;
-    uint8_t notification[];
+    uint8_t notification[]; /* then the request's text */
 };
 
 static inline struct transfer *transfer_of(struct pyxfer_transfer *handle)
@@ -42,9 +45,10 @@ static inline struct transfer *transfer_of(struct pyxfer_transfer *handle)
 }
 
 /* Checks the peer's side of the batch against a table. */
-pyxfer_status transfer_check_remote(struct transfer *transfer,
-                                    struct region *(*find)(void *, uint64_t, uint64_t),
-                                    void *context, struct error *error);
+pyxfer_status transfer_check_remote(struct transfer *transfer, region_finder *find, void *context,
+                                    struct error *error);
+
+struct part_scope request_scope(const struct pyxfer_peer *peer, struct request_id request);
 
 /* Adds a new transfer to its peer. Returns false if there is no memory. */
 bool transfer_start(struct transfer *transfer);
@@ -62,6 +66,8 @@ void transfer_receive_answer(struct outgoing_session *session, enum message_kind
                              struct reader *in);
 
 void transfers_end_all(struct pyxfer_peer *peer, const struct error *why);
+/* Cancels the others of an abort's request. */
+void transfers_end_aborted(struct transfer *abort);
 /* Ends those that use a region on that side which is gone. */
 void transfers_end_unregistered(struct pyxfer_peer *peer, enum side side);
 void transfers_end_granted(struct outgoing_session *session, uint64_t grant,

@@ -105,6 +105,11 @@ struct session {
 #define SESSION_EACH_RAIL(member, session)                                                         \
     LIST_EACH (member, &(session)->rails, struct session_rail, node)
 
+static inline bool session_has(const struct session *session, enum feature feature)
+{
+    return session->identity.features & feature;
+}
+
 /* Starts a session that is zero but for `is_initiator`, and appends it to `list`. */
 void session_start(struct session *session, const struct session_ops *ops, struct context *context,
                    struct domain *domain, struct list *list);

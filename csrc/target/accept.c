@@ -42,6 +42,7 @@ static void session_destroy(struct session *base)
     EACH_INCOMING (other, session->target)
         if (other->base.holds_messages && !must_wait(other))
             session_release_messages(&other->base);
+    writer_free(&session->destination);
     free(session);
 }
 

@@ -5,6 +5,7 @@
 #include "batch/batch.h"
 #include "session/disconnects.h"
 #include "session/session.h"
+#include "target/ended.h"
 #include "target/target.h"
 
 /* arrival.c */
@@ -14,6 +15,10 @@ struct arrivals {
     struct list fencing_sessions; /* those that have revoked requests to send */
     struct map by_request;
     struct map early; /* requests to send that came before their arrivals, grouped by request */
+    struct ended_table ended_texts;
+    /* A number may be used again, so it is kept only for a sender who was cut off in mid-request,
+     * and only until that has heard of it or the number is expected again. */
+    struct ended_table cut_off;
     pthread_rwlock_t grants_lock; /* a leaf. Writers hold the domain too */
     struct map by_grant;
 };
@@ -34,7 +39,7 @@ struct target {
 struct incoming_session {
     struct session base;
     struct target *target;
-    uint64_t announced_below; /* regions.c: an address, and in the end UINT64_MAX */
+    struct region_cursor announced; /* regions.c: the last; in the end at address UINT64_MAX */
 
     /* revocation.c: we number them, and the initiator confirms that it has let go. */
     uint64_t revoked, confirmed;
@@ -46,6 +51,7 @@ struct incoming_session {
     struct list open_rts, revoked_rts, in_fencing;
     struct map rts_by_id;
     size_t rts_count;
+    struct writer destination; /* while its messages come */
 };
 
 /* serve.c: what a slice's payload holds on to, and how it has gone. */

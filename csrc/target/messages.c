@@ -27,6 +27,8 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
 {
     unsigned flags = get_u8(in);
     struct bytes notification = get_bytes(in);
+    bool tells_bytes = flags & COMMIT_HAS_REQUEST && session_has(&session->base, FEATURE_REQUESTS);
+    uint64_t bytes = tells_bytes ? get_u64(in) : 0;
     in->failed |= notification.length > PYXFER_MAX_NOTIFICATION;
     if (in->failed)
         return;
@@ -44,7 +46,20 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
     put_outcome(out, failed ? &error : NULL);
     session_send(&session->base);
     if (!failed && flags & COMMIT_HAS_REQUEST)
-        rts_commit(session, id);
+        rts_commit(session, id, bytes, flags & COMMIT_IS_LAST);
+}
+
+static pyxfer_status receive_rts(struct incoming_session *session, uint64_t id, struct reader *in,
+                                 struct error *error)
+{
+    uint64_t number = get_u64(in);
+    bool more = get_u8(in);
+    char text[REQUEST_TEXT_SIZE];
+    *text = '\0';
+    if (session_has(&session->base, FEATURE_REQUESTS))
+        get_text(in, text, sizeof text);
+    return in->failed ? PYXFER_OK
+                      : rts_open(session, id, request_id(number, *text ? text : NULL), more, error);
 }
 
 /* Closing the rail answers, as only then can nothing more be written. */
@@ -69,10 +84,12 @@ pyxfer_status target_receive_message(struct session_rail *via, enum message_kind
     case MESSAGE_SYNC:
         session_send_number(&session->base, MESSAGE_SYNCED, number);
         return PYXFER_OK;
-    case MESSAGE_REQUEST_TO_SEND: {
-        uint64_t request = get_u64(in);
-        bool more = get_u8(in);
-        return in->failed ? PYXFER_OK : rts_open(session, number, request, more, error);
+    case MESSAGE_REQUEST_TO_SEND:
+        return receive_rts(session, number, in, error);
+    case MESSAGE_DESTINATION: {
+        unsigned flags = get_u8(in);
+        struct bytes chunk = get_bytes(in);
+        return in->failed ? PYXFER_OK : rts_describe(session, number, flags, chunk, error);
     }
     case MESSAGE_COMMIT:
         receive_commit(session, number, in, &incoming_rail_of(via->rail)->flush);

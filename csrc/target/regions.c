@@ -28,15 +28,22 @@ static void announce(struct session *session, const struct region *region)
     session_send(session);
 }
 
+/* The first release would end the session over regions that overlap. */
+static bool is_shown_to(const struct incoming_session *session, const struct region *region)
+{
+    return region_is_public(region) &&
+           (!region->overlaps || session_has(&session->base, FEATURE_OVERLAPS));
+}
+
 bool regions_announce_some(struct incoming_session *session)
 {
     const struct region_table *table = &session->base.context->regions;
     for (unsigned count = 0; count < REGIONS_AT_A_TIME; count++) {
-        const struct region *region = table_next(table, session->announced_below);
-        session->announced_below = region ? region->address + 1 : UINT64_MAX;
+        const struct region *region = table_next(table, session->announced);
+        session->announced = region ? region_cursor(region) : (struct region_cursor){UINT64_MAX, 0};
         if (!region)
             return true;
-        if (region_is_public(region))
+        if (is_shown_to(session, region))
             announce(&session->base, region);
     }
     return false;
@@ -45,8 +52,8 @@ bool regions_announce_some(struct incoming_session *session)
 /* A region that regions_announce_some() has yet to reach is left to that. */
 static bool is_news_to(const struct incoming_session *session, const struct region *region)
 {
-    return session->base.state == SESSION_OPEN && region_is_public(region) &&
-           region->address < session->announced_below;
+    return session->base.state == SESSION_OPEN && is_shown_to(session, region) &&
+           !region_is_after(region, session->announced);
 }
 
 pyxfer_status target_add_region(struct target *target, struct region *region, struct error *error)

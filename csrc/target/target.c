@@ -25,6 +25,7 @@ void target_free(struct target *target)
     if (!target)
         return;
     disconnects_clear(&target->disconnects);
+    arrivals_free(&target->arrivals);
     free(target->listeners);
     free(target);
 }

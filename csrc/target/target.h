@@ -28,8 +28,10 @@ bool target_disconnect(struct target *target, const char *name, const struct err
 /* Adds an object for each peer to an array. */
 void target_report(struct target *target, struct json *json);
 
-pyxfer_status arrival_expect(struct target *target, uint64_t request, uint32_t senders,
-                             double timeout, struct pyxfer_transfer **handle, struct error *error);
+pyxfer_status arrival_expect(struct target *target, const pyxfer_request *request,
+                             struct pyxfer_transfer **handle, struct error *error);
+pyxfer_status arrival_decline(struct target *target, const char *text, struct error *error);
+uint64_t arrival_bytes(const struct pyxfer_transfer *handle);
 /* It completes as soon as it is fenced. */
 void arrival_revoke(struct pyxfer_transfer *handle);
 
