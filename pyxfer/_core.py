@@ -50,7 +50,7 @@ class Core:
         self.name = self.address = ""
         self.closed = False
         self.owners: dict[int, Any] = {}  # of each registered region's memory, by key
-        self.gpu_regions: set[int] = set()
+        self.gpu_regions: dict[int, Any] = {}  # torch's device, or None, by key
         self.running = Running()
         # These run first, in the process that opened the engine. Each must bear being repeated.
         self.on_close: list[Callable[[], None]] = []
@@ -111,7 +111,7 @@ class Core:
             _still_mapped[:0] = [owner]  # not a call, which Ctrl-C could follow
         if status in (lib.PYXFER_OK, lib.PYXFER_STILL_MAPPED):
             self.owners.pop(key, None)
-            self.gpu_regions.discard(key)
+            self.gpu_regions.pop(key, None)
         if status not in (lib.PYXFER_STALE, lib.PYXFER_CLOSED):
             check(status)
 

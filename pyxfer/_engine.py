@@ -12,11 +12,12 @@ from pyxfer import _memory, _native
 from pyxfer._connection import Connection
 from pyxfer._core import Core
 from pyxfer._errors import InvalidError, InvalidTypeError
-from pyxfer._native import check, ffi, lib, unsigned
+from pyxfer._native import ffi, lib, unsigned
 from pyxfer._notifications import Notification
+from pyxfer._options import RequestId
 from pyxfer._peer import Peer
 from pyxfer._region import Access, Region, register
-from pyxfer._transfer import Arrival, adopt
+from pyxfer._transfer import Arrival, expect
 
 if TYPE_CHECKING:
     from pyxfer.metadata import Store
@@ -76,13 +77,19 @@ class Engine:
         return self._core.address
 
     def register(
-        self, source: Any, name: str | None = None, *, access: Access | None = None
+        self,
+        source: Any,
+        name: str | None = None,
+        *,
+        access: Access | None = None,
+        overlap: bool = False,
     ) -> Region:
         """Register a NumPy array, a torch tensor, a CUDA array, a DLPack object or a buffer.
 
         It must be contiguous. It is not copied, and is kept alive until it is unregistered.
         `access` is what peers may do: "read-write", "read", "write", or "local" for nothing. The
-        default is "read-write", or "read" for read-only memory.
+        default is "read-write", or "read" for read-only memory. With `overlap`, it may share bytes
+        with other regions.
         """
         memory = _memory.describe(source)
         if not memory.nbytes:
@@ -94,9 +101,8 @@ class Engine:
                 f"the {type(source).__name__} is not contiguous (shape {memory.shape}, strides "
                 f"{memory.strides} bytes): register the memory that it is a view of"
             )
-        return register(
-            self, memory.address, memory.nbytes, name, access, memory.read_only, memory.owner
-        )
+        address, nbytes, owner = memory.address, memory.nbytes, memory.owner
+        return register(self, address, nbytes, name, access, memory.read_only, owner, overlap)
 
     def register_address(
         self,
@@ -106,10 +112,11 @@ class Engine:
         *,
         access: Access | None = None,
         owner: object = None,
+        overlap: bool = False,
     ) -> Region:
         """Register a range of host or GPU memory, and keep `owner` alive until `unregister`."""
         address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
-        return register(self, address, nbytes, name, access, False, owner)
+        return register(self, address, nbytes, name, access, False, owner, overlap)
 
     def connect(self, target: str, *, timeout: float | None = None, wait: bool = True) -> Peer:
         """Connect to an engine by its address, or by its name if there is a metadata store.
@@ -154,20 +161,15 @@ class Engine:
         """Wait until that many engines in the store, or the named ones, answer. Return them."""
         return self._directory.wait_for_peers(peers, timeout)
 
-    def expect(self, request: int, *, senders: int = 1, timeout: float | None = None) -> Arrival:
+    def expect(
+        self, request: RequestId, *, senders: int = 1, timeout: float | None = None
+    ) -> Arrival:
         """Accept peers' transfers with this request id, which move nothing until then.
 
         The arrival succeeds once `senders` transfers without `more=True`, and all that came before
         them, have succeeded. It fails as soon as one fails or its sender is lost.
         """
-        request, senders = unsigned(request, "request"), unsigned(senders, "senders", 32)
-        out = ffi.new("pyxfer_transfer **")
-        try:
-            check(lib.pyxfer_expect(self._handle, request, senders, _native.deadline(timeout), out))
-            return adopt(Arrival, out, self, None)
-        except BaseException:
-            lib.pyxfer_transfer_free(out[0])
-            raise
+        return expect(self, request, senders, timeout)
 
     def next_notification(self, timeout: float | None = None) -> Notification | None:
         """Take the oldest notification. Returns None if there is none after `timeout` seconds."""

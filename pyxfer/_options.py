@@ -6,9 +6,10 @@ from typing import Any, Literal, TypedDict
 
 from pyxfer import _native
 from pyxfer._errors import InvalidError, InvalidTypeError
-from pyxfer._native import ffi, lib, unsigned
+from pyxfer._native import NULL, ffi, lib, unsigned
 
 Priority = Literal["high", "normal", "low"]
+RequestId = int | str
 
 _PRIORITY_FLAGS = {"high": lib.PYXFER_HIGH_PRIORITY, "normal": 0, "low": lib.PYXFER_LOW_PRIORITY}
 
@@ -18,10 +19,22 @@ class Options(TypedDict, total=False):
 
     timeout: float | None
     notify: bytes | None
-    request: int | None
+    request: RequestId | None
     more: bool
     after: object
     priority: Priority | None
+
+
+def request_id(request: object) -> tuple[int, Any]:
+    """The number, and the C string or NULL."""
+    if isinstance(request, str):
+        return 0, ffi.new("char[]", _native.encode(request, "request"))
+    try:
+        return unsigned(request, "request"), NULL
+    except InvalidTypeError:
+        raise InvalidTypeError(
+            f"request must be an integer or a str, not {type(request).__name__}"
+        ) from None
 
 
 def _priority_flag(priority: object) -> int:
@@ -54,13 +67,13 @@ def fill(
     *,
     timeout: float | None = None,
     notify: Any = None,
-    request: int | None = None,
+    request: RequestId | None = None,
     more: bool = False,
     after: object = None,
     priority: Priority | None = None,
     **unknown: object,
 ) -> object:
-    """Set the members of a pyxfer_transfer_options. Returns the buffer that it then points to."""
+    """Set the members of a pyxfer_transfer_options. Returns the buffers that it then points to."""
     if unknown:
         known = ", ".join(Options.__annotations__)
         raise InvalidTypeError(f"a transfer has no option {min(unknown)!r}; there are: {known}")
@@ -74,8 +87,10 @@ def fill(
                 f"a notification must be bytes, not {type(notify).__name__}"
             ) from None
         options.notification, options.notification_length = notify, len(notify) - 1
+    text = None
     if request is not None:
-        options.request = unsigned(request, "request")
+        options.request, text = request_id(request)
+        options.request_text = text
         options.flags |= lib.PYXFER_HAS_REQUEST | (lib.PYXFER_MORE if more else 0)
     elif more:
         raise InvalidError("more=True needs a request")
@@ -91,4 +106,4 @@ def fill(
     if after is not None and after is not False:
         flag, options.after = _ordering(after)
         options.flags |= flag
-    return notify
+    return notify, text

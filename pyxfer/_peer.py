@@ -14,7 +14,7 @@ from pyxfer._connection import Connection
 from pyxfer._core import HasCore
 from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError
 from pyxfer._native import check, encode, ffi, lib, text, unsigned
-from pyxfer._options import Options, Priority
+from pyxfer._options import Options, Priority, RequestId
 from pyxfer._region import Region, RemoteRegion, torch_gpus
 from pyxfer._submit import EMPTY, READ, WRITE, Batch, Piece, Submitter, grid_batch, list_batch
 from pyxfer._transfer import Transfer
@@ -39,8 +39,8 @@ class Field(NamedTuple):
     remote_stride: int | None = None
 
 
-def _check_ends(local: object, remote: object) -> None:
-    if type(local) is not Region or type(remote) is not RemoteRegion:
+def _check_ends(local: object, remote: object, *also: type) -> None:
+    if type(local) not in (Region, *also) or type(remote) not in (RemoteRegion, *also):
         raise InvalidTypeError(
             "a transfer takes a Region from engine.register(), then a RemoteRegion from "
             f"peer.region(), not {type(local).__name__} and {type(remote).__name__}"
@@ -102,8 +102,8 @@ class Peer:
 
     def write(
         self,
-        local: Region,
-        remote: RemoteRegion,
+        local: Region | None,
+        remote: RemoteRegion | None,
         local_offsets: ArrayLike | None = None,
         remote_offsets: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
@@ -112,11 +112,12 @@ class Peer:
         """Start to copy from `local` to `remote`: all of it, one piece, or a list of pieces.
 
         Offsets and lengths are in bytes. The offsets are two integers or two arrays, and `lengths`
-        is an array or one length for all. The options are:
+        is an array or one length for all. With None for a region, that side's offsets are
+        addresses, and each piece may lie in another of its regions. The options are:
 
         timeout: the deadline in seconds; by default the engine's `timeout` setting.
         notify: bytes that the peer receives once every piece has arrived.
-        request: move nothing until the peer expects this id.
+        request: move nothing until the peer expects this id, an integer or a str.
         more: this sender has further transfers for the request.
         priority: "high", "normal" or "low", for when transfers compete for a link.
         after: the CUDA stream or event to follow, or False for none. A torch CUDA tensor follows
@@ -126,8 +127,8 @@ class Peer:
 
     def read(
         self,
-        local: Region,
-        remote: RemoteRegion,
+        local: Region | None,
+        remote: RemoteRegion | None,
         local_offsets: ArrayLike | None = None,
         remote_offsets: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
@@ -161,7 +162,7 @@ class Peer:
         data: bytes,
         *,
         timeout: float | None = None,
-        request: int | None = None,
+        request: RequestId | None = None,
         more: bool = False,
         priority: Priority | None = "normal",
     ) -> Transfer:
@@ -169,6 +170,13 @@ class Peer:
         options: Options = {"notify": data, "timeout": timeout, "request": request, "more": more}
         options["priority"] = priority
         return self._submitter.submit(WRITE, EMPTY, options)
+
+    def abort(self, request: RequestId, *, timeout: float | None = None) -> Transfer:
+        """Give a request up: cancel its transfers, and fail its arrival with `SenderFailedError`.
+
+        The result, which need not be waited for, succeeds once the peer has heard.
+        """
+        return self._submitter.abort(request, timeout)
 
     def ping(self, *, timeout: float | None = None) -> Transfer:
         """Start a round trip that carries nothing. It connects first if need be."""
@@ -193,15 +201,15 @@ class Peer:
     def _move(
         self,
         direction: int,
-        local: Region,
-        remote: RemoteRegion,
+        local: Region | None,
+        remote: RemoteRegion | None,
         here: Any,
         there: Any,
         lengths: Any,
         options: Options,
     ) -> Transfer:
-        if type(local) is not Region or type(remote) is not RemoteRegion:  # this saves a call
-            _check_ends(local, remote)
+        if type(local) is not Region or type(remote) is not RemoteRegion:
+            return self._move_by_address(direction, local, remote, here, there, lengths, options)
         gpus = () if local._tensor is None else torch_gpus((local,))
         if type(here) is type(there) is type(lengths) is int:
             try:
@@ -209,8 +217,30 @@ class Peer:
                 return self._submitter.submit(direction, piece, options, gpus)
             except struct.error:
                 pass  # `_batch` says which number is out of range
-        batch = _batch(local, remote, here, there, lengths)
+        if here is None or there is None or lengths is None:
+            here, there, lengths = 0, 0, _whole(local, remote, here, there, lengths)
+        batch = _batch(local._key, remote._key, here, there, lengths)
         return self._submitter.submit(direction, batch, options, gpus)
+
+    def _move_by_address(
+        self,
+        direction: int,
+        local: Region | None,
+        remote: RemoteRegion | None,
+        here: Any,
+        there: Any,
+        lengths: Any,
+        options: Options,
+    ) -> Transfer:
+        _check_ends(local, remote, type(None))
+        if here is None or there is None or lengths is None:
+            raise InvalidTypeError("with None for a region, give addresses and lengths")
+        if local:
+            gpus = torch_gpus((local,))
+        else:  # any of them may hold a piece
+            gpus = set(self._engine._core.gpu_regions.copy().values()) - {None}
+        keys = local._key if local else 0, remote._key if remote else 0
+        return self._submitter.submit(direction, _batch(*keys, here, there, lengths), options, gpus)
 
     def _move_grid(
         self, direction: int, fields: Sequence[Field], here: Any, there: Any, options: Options
@@ -244,15 +274,11 @@ def _whole(local: Region, remote: RemoteRegion, *given: object) -> int:
     return local.nbytes
 
 
-def _batch(
-    local: Region, remote: RemoteRegion, here: Any, there: Any, lengths: Any
-) -> Piece | Batch:
-    if here is None or there is None or lengths is None:
-        return local._key, 0, remote._key, 0, _whole(local, remote, here, there, lengths)
+def _batch(local: int, remote: int, here: Any, there: Any, lengths: Any) -> Piece | Batch:
     if is_scalar(here) and is_scalar(there):
         here, there = unsigned(here, "local_offsets"), unsigned(there, "remote_offsets")
         length = unsigned(lengths, "with one pair of offsets, lengths")
-        return local._key, here, remote._key, there, length
+        return local, here, remote, there, length
     here, there = uint64_array(here, "local_offsets"), uint64_array(there, "remote_offsets")
     check_same_count(here, "local_offsets", there, "remote_offsets")
     if is_scalar(lengths):
@@ -260,7 +286,7 @@ def _batch(
     else:
         lengths = uint64_array(lengths, "lengths")
         check_same_count(here, "local_offsets", lengths, "lengths")
-    return list_batch(local._key, remote._key, here, there, lengths)
+    return list_batch(local, remote, here, there, lengths)
 
 
 def _row(field: Field) -> tuple[int, ...]:

@@ -108,6 +108,7 @@ def register(
     access: Access | None,
     read_only: bool,
     owner: Any,
+    overlap: bool = False,
 ) -> Region:
     """Register a range. After any exception, Ctrl-C included, it is not registered."""
     is_default = access is None
@@ -119,6 +120,7 @@ def register(
         if bits & lib.PYXFER_REMOTE_WRITE:
             raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
         bits |= lib.PYXFER_READ_ONLY
+    flags = lib.PYXFER_MAY_OVERLAP if overlap else 0
     tensor = owner if _memory.is_tensor(owner) else None
     if tensor is not None:
         owner = tensor, _memory.hold_storage(tensor)
@@ -127,15 +129,16 @@ def register(
     c_name = NULL if name is None else _native.encode(name, "the region's name")
     start, info = ffi.cast("void *", address), _native.struct("pyxfer_region_info")
     try:
-        status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits, key)
+        status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits | flags, key)
         if status == lib.PYXFER_DENIED and is_default:  # it is mapped read-only
-            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, _BITS["read"], key)
+            bits = _BITS["read"]
+            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits | flags, key)
         check(status)
         core.owners[key[0]] = owner
         check(lib.pyxfer_region_describe(core.handle, key[0], info))
         region = Region(info, engine, tensor)
         if region.memory == "cuda":
-            core.gpu_regions.add(key[0])
+            core.gpu_regions[key[0]] = None if tensor is None else tensor.device
         elif tensor is not None and tensor.is_cuda:
             region._refuse_unknown_gpu()
     except BaseException:

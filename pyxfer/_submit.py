@@ -1,17 +1,20 @@
 """The one path by which a transfer starts, from `Peer`, `KVCache` and `pyxfer.compat`."""
 
+import contextlib
 import ctypes
 import struct
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pyxfer import _native
+from pyxfer._arrays import uint64_array
 from pyxfer._connection import Connection
 from pyxfer._core import HasCore
+from pyxfer._errors import Error
 from pyxfer._native import NULL, SIGNAL_INTERVAL, ffi, lib
-from pyxfer._options import Options, fill
+from pyxfer._options import Options, RequestId, fill, request_id
 from pyxfer._transfer import Succeeded, Transfer, adopt
 
 READ: int = lib.PYXFER_READ
@@ -123,7 +126,12 @@ class Submitter:
                 self._handle, self._flags, SIGNAL_INTERVAL if self._blocks else 0
             )
         if options or gpus:
-            _notification = fill(arguments.options, gpus, **options or {})
+            try:
+                _buffers = fill(arguments.options, gpus, **options or {})
+            except Exception:
+                if not self._flags & lib.PYXFER_PIECES_LATER:
+                    self.refused(lambda: batch, options or {})
+                raise
         passed: tuple[Any, ...]
         if type(batch) is Batch:
             function, description, _ = batch
@@ -158,6 +166,33 @@ class Submitter:
             transfer._result = arguments.result.tobytes()
         self._spare.append(arguments)
         return transfer
+
+    def abort(self, request: RequestId, timeout: float | None = None) -> Transfer:
+        request_id(request)  # None would pass for no request
+        flags = self._flags | lib.PYXFER_ABORT
+        aborter = Submitter(self._engine, self._connection, flags, self._blocks)
+        return aborter.submit(WRITE, EMPTY, {"request": request, "timeout": timeout})
+
+    def refused(self, destination: Callable[[], Piece | Batch], options: Options) -> None:
+        """Keep the request of a call that has raised here from succeeding without that call.
+
+        Later transfers make up for it by naming the remote bytes that `destination` gives. If that
+        raises, none can. The library notes any submission that fails, as this one does for its
+        direction.
+        """
+        if options.get("request") is None or not options.get("more"):
+            return
+        function, description = _submit_grid, NULL
+        with contextlib.suppress(Exception):
+            if type(batch := destination()) is not Batch:
+                _, _, remote, there, length = batch  # type: ignore[misc]
+                offsets = uint64_array([there], "remote_offsets")
+                batch = list_batch(0, remote, offsets, offsets, _native.unsigned(length, "length"))
+            function, description, _ = batch
+        given, out = _native.struct("pyxfer_transfer_options"), ffi.new("pyxfer_transfer **")
+        with contextlib.suppress(Error):
+            _buffers = fill(given, (), request=options["request"], more=True)
+            function(self._handle, 0, description, given, out)
 
     def _adopt(self, out: Any) -> Transfer:
         transfer = adopt(Transfer, out, self._engine, self._connection)

@@ -11,10 +11,12 @@ from pyxfer._connection import Connection
 from pyxfer._core import HasCore
 from pyxfer._errors import Error, InvalidError, InvalidTypeError
 from pyxfer._native import NULL, PENDING, SIGNAL_INTERVAL, check, ffi, lib, text
+from pyxfer._options import RequestId, request_id
 
 _Self = TypeVar("_Self", bound="_Operation")
 
 _wait, _free, _gc, _reference = lib.pyxfer_wait, lib.pyxfer_transfer_free, ffi.gc, weakref.ref
+_NO_RANGES = ffi.new("uint64_t *")
 
 
 def adopt(kind: type[_Self], out: Any, engine: HasCore, connection: Connection | None) -> _Self:
@@ -204,6 +206,32 @@ class Arrival(_Operation):
 
     def __exit__(self, *exception: object) -> None:
         self._record(lib.pyxfer_revoke(self._handle))  # Ctrl-C could stop a call of `revoke`
+
+
+def expect(
+    engine: HasCore,
+    request: RequestId,
+    senders: int,
+    timeout: float | None,
+    ranges: tuple[Any, Any] | None = None,
+) -> Arrival:
+    """`ranges` are addresses and lengths, from `uint64_array`."""
+    wanted = _native.struct("pyxfer_request")
+    wanted.number, id_text = request_id(request)
+    wanted.text, wanted.timeout = id_text, _native.deadline(timeout)
+    wanted.senders = _native.unsigned(senders, "senders", 32)
+    if ranges:
+        wanted.count = len(ranges[0])
+        wanted.addresses, wanted.lengths = ranges if wanted.count else (_NO_RANGES, NULL)
+    elif not senders:
+        raise InvalidError("an arrival needs at least one sender")
+    out = ffi.new("pyxfer_transfer **")
+    try:
+        check(lib.pyxfer_expect_request(engine._core.handle, wanted, out))
+        return adopt(Arrival, out, engine, None)
+    except BaseException:
+        lib.pyxfer_transfer_free(out[0])
+        raise
 
 
 def wait_any(transfers: Iterable[_Self], *, timeout: float | None = None) -> _Self | None:

@@ -303,7 +303,10 @@ def test_bad_arguments_are_explained(engine, ends, make_engine):
         ({"timeuot": 1}, "no option 'timeuot'; there are: timeout"),
         ({"notify": "text"}, "must be bytes"),
         ({"request": -1}, "request is -1"),
-        ({"request": "id"}, "request must be an integer"),
+        ({"request": b"id"}, "request must be an integer or a str"),
+        ({"request": ""}, "text id is empty"),
+        ({"request": "a\0b"}, "NUL"),
+        ({"request": "é" * 128}, "at most 255 bytes"),
         ({"more": True}, "needs a request"),
         ({"after": True}, "CUDA stream"),
     ]:
