@@ -19,7 +19,7 @@ if get_option('wheel')
     install_tag: 'python-runtime',
   )
   custom_target(
-    input: ['tools/generate_abi.py', 'include/pyxfer.h'],
+    input: ['tools/generate_abi.py', 'include/pyxfer.h', 'include/pyxfer_private.h'],
     output: '_abi.py',
     command: [python, '@INPUT@', '@OUTPUT@'],
     install: true,

@@ -198,8 +198,7 @@ typedef enum pyxfer_transfer_flag {
     PYXFER_AFTER_EVENT = 16,       /* start after the CUevent `after`, as it is now recorded */
     PYXFER_HIGH_PRIORITY = 32,     /* go ahead of other transfers */
     PYXFER_LOW_PRIORITY = 64,      /* take a small share while other transfers wait */
-    PYXFER_ABORT = 128,            /* give the request up: see pyxfer_notify() */
-    PYXFER_PIECES_LATER = 256      /* see pyxfer_supply() */
+    PYXFER_ABORT = 128             /* give the request up: see pyxfer_notify() */
 } pyxfer_transfer_flag;
 
 typedef struct pyxfer_transfer_info {
@@ -277,15 +276,6 @@ pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
  * SENDER_FAILED. That is not held to `max_pending`. */
 pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer);
-
-/* A transfer with PYXFER_PIECES_LATER has its deadline, its place in its request and its GPU
- * ordering from its submission, whose pieces only tell which local memory it will use. It moves
- * nothing until this gives the real ones. `is_last` takes back its PYXFER_MORE. What is wrong with
- * the pieces becomes the transfer's status. */
-pyxfer_status pyxfer_supply(pyxfer_transfer *transfer, const pyxfer_grid *grid, int is_last);
-
-/* As pyxfer_cancel(), but with this failure for a status and `why` for a message. */
-pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const char *why);
 
 /* Waits up to `timeout` (0 polls, a negative value has no limit) and returns the transfer's
  * status, or PYXFER_PENDING. The calling thread may do some of the transfer's work. */

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 import weakref
@@ -21,6 +22,10 @@ from pyxfer._transfer import Arrival, expect
 
 if TYPE_CHECKING:
     from pyxfer.metadata import Store
+
+
+def _time_left(timeout: float | None, started: float) -> float | None:
+    return timeout and max(timeout - (time.monotonic() - started), timeout / 10)
 
 
 class Engine:
@@ -46,6 +51,7 @@ class Engine:
         from pyxfer import _monitor_server
         from pyxfer.metadata import _join
 
+        self._own: weakref.ref[Peer] | None = None
         self._core = core = Core({"name": name, "listen": listen, **settings})
         try:
             self._handle = core.handle
@@ -133,11 +139,32 @@ class Engine:
         try:
             peer = Peer(self, connection)
             if wait:
-                timeout = timeout and max(timeout - (time.monotonic() - started), timeout / 10)
-                peer.ping(timeout=timeout).wait()
+                peer.ping(timeout=_time_left(timeout, started)).wait()
         except BaseException:
             connection.close()
             raise
+        return peer
+
+    async def connect_async(self, target: str, *, timeout: float | None = None) -> Peer:
+        """`connect`, to await. Cancelling the task drops the connection."""
+        from pyxfer._events import in_thread
+
+        started = time.monotonic()
+        start = functools.partial(self.connect, target, timeout=timeout, wait=False)
+        peer = await in_thread(start) if self._directory.may_block else start()
+        try:
+            await peer._ping_async(_time_left(timeout, started))
+        except BaseException:
+            peer.close()
+            raise
+        return peer
+
+    def _own_peer(self) -> Peer:
+        """A connection to this very engine, which lasts while somebody holds it."""
+        if not (peer := self._own and self._own()):
+            address = _native.text(lib.pyxfer_engine_local_address(self._handle))
+            peer = self._connect_to(address, self.name)
+            self._own = weakref.ref(peer)
         return peer
 
     def _connect_to(self, address: str, name: str) -> Peer:

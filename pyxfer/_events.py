@@ -6,11 +6,14 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from pyxfer import _native
 from pyxfer._native import ffi, lib
 from pyxfer._notifications import Inbox, Notification
+from pyxfer._threads import Daemon, Job
+
+T = TypeVar("T")
 
 _NOTIFICATIONS = "notifications"  # the key of their waiters; a transfer's is its tag
 
@@ -18,6 +21,21 @@ _NOTIFICATIONS = "notifications"  # the key of their waiters; a transfer's is it
 def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """As `asyncio.to_thread`, whose few threads a hung store would use up, and hold at exit."""
+    loop, job = asyncio.get_running_loop(), Job(function)
+    future = loop.create_future()
+
+    def run() -> None:
+        job.run()
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(_resolve, future)
+
+    Daemon("pyxfer-await").start(run)
+    await future
+    return job.result()
 
 
 class Events:

@@ -90,6 +90,13 @@ def error(status: int) -> errors.Error:
     return _ERRORS.get(status, errors.Error)(text(lib.pyxfer_last_error()))
 
 
+def status_of(failure: Exception) -> int:
+    """The status that `error` turns into this kind of exception."""
+    statuses = {kind: status for status, kind in _ERRORS.items()}
+    statuses |= {MemoryError: lib.PYXFER_NO_MEMORY, Exception: lib.PYXFER_INVALID}  # type: ignore[dict-item]
+    return next(statuses[kind] for kind in type(failure).__mro__ if kind in statuses)
+
+
 def check(status: int) -> None:
     if status:
         raise error(status)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyxfer import _native
 from pyxfer._arrays import check_same_count, is_scalar, uint64_array
 from pyxfer._connection import Connection
 from pyxfer._core import HasCore
-from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError
+from pyxfer._errors import InvalidError, InvalidTypeError, NotFoundError, TimedOutError
 from pyxfer._native import check, encode, ffi, lib, text, unsigned
 from pyxfer._options import Options, Priority, RequestId
 from pyxfer._region import Region, RemoteRegion, torch_gpus
@@ -87,6 +87,31 @@ class Peer:
             pause = min(2 * pause, 0.05)
             if not (ping := self.ping(timeout=timeout)).wait(end - time.monotonic()):
                 ping.cancel()
+
+    async def region_async(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
+        """`region`, to await."""
+        import asyncio
+
+        c_name, info = encode(name, "the region's name"), _native.struct("pyxfer_region_info")
+        end, pause = time.monotonic() + (timeout or 0), 0.001
+        await self._ping_async(timeout or None)
+        while True:
+            status = lib.pyxfer_peer_find_region(self._handle, c_name, info)
+            if status != lib.PYXFER_NOT_FOUND or time.monotonic() >= end:
+                check(status)
+                return RemoteRegion(info)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.05)
+            with contextlib.suppress(TimedOutError):
+                await self._ping_async(max(end - time.monotonic(), 0.001))
+
+    async def _ping_async(self, timeout: float | None) -> None:
+        from pyxfer._events import in_thread
+
+        if self._connection.refresh and not self.connected:  # it waits for the store
+            await (await in_thread(lambda: self.ping(timeout=timeout)))
+        else:
+            await self.ping(timeout=timeout)
 
     def regions(self, *, timeout: float | None = None) -> list[RemoteRegion]:
         """Ask the peer for all regions that peers may use, in the order of their addresses."""
@@ -209,20 +234,17 @@ class Peer:
         options: Options,
     ) -> Transfer:
         if type(local) is not Region or type(remote) is not RemoteRegion:
-            return self._move_by_address(direction, local, remote, here, there, lengths, options)
-        gpus = () if local._tensor is None else torch_gpus((local,))
+            return self._move_list(direction, local, remote, here, there, lengths, options)
         if type(here) is type(there) is type(lengths) is int:
+            gpus = () if local._tensor is None else self._gpus(local, options)
             try:
                 piece = local._key, here, remote._key, there, lengths
                 return self._submitter.submit(direction, piece, options, gpus)
             except struct.error:
                 pass  # `_batch` says which number is out of range
-        if here is None or there is None or lengths is None:
-            here, there, lengths = 0, 0, _whole(local, remote, here, there, lengths)
-        batch = _batch(local._key, remote._key, here, there, lengths)
-        return self._submitter.submit(direction, batch, options, gpus)
+        return self._move_list(direction, local, remote, here, there, lengths, options)
 
-    def _move_by_address(
+    def _move_list(
         self,
         direction: int,
         local: Region | None,
@@ -232,24 +254,40 @@ class Peer:
         lengths: Any,
         options: Options,
     ) -> Transfer:
-        _check_ends(local, remote, type(None))
-        if here is None or there is None or lengths is None:
-            raise InvalidTypeError("with None for a region, give addresses and lengths")
-        if local:
-            gpus = torch_gpus((local,))
-        else:  # any of them may hold a piece
-            gpus = set(self._engine._core.gpu_regions.copy().values()) - {None}
-        keys = local._key if local else 0, remote._key if remote else 0
-        return self._submitter.submit(direction, _batch(*keys, here, there, lengths), options, gpus)
+        try:
+            _check_ends(local, remote, type(None))
+            if here is None or there is None or lengths is None:
+                if not (local and remote):
+                    raise InvalidTypeError("with None for a region, give addresses and lengths")
+                here, there, lengths = 0, 0, _whole(local, remote, here, there, lengths)
+            keys = local._key if local else 0, remote._key if remote else 0
+            batch = _batch(*keys, here, there, lengths)
+        except Exception:
+            self._submitter.refused(None, options)
+            raise
+        return self._submitter.submit(direction, batch, options, self._gpus(local, options))
+
+    def _gpus(self, local: Region | None, options: Options) -> Collection[Any]:
+        if local is None:  # any region may hold a piece
+            return set(self._engine._core.gpu_regions.copy().values()) - {None}
+        try:
+            return torch_gpus((local,))
+        except Exception:
+            self._submitter.refused(None, options)
+            raise
 
     def _move_grid(
         self, direction: int, fields: Sequence[Field], here: Any, there: Any, options: Options
     ) -> Transfer:
-        table = uint64_array([number for field in fields for number in _row(field)], "fields")
-        here, there = uint64_array(here, "local_indexes"), uint64_array(there, "remote_indexes")
-        check_same_count(here, "local_indexes", there, "remote_indexes")
+        try:
+            table = uint64_array([number for field in fields for number in _row(field)], "fields")
+            here, there = uint64_array(here, "local_indexes"), uint64_array(there, "remote_indexes")
+            check_same_count(here, "local_indexes", there, "remote_indexes")
+            gpus = torch_gpus({field.local for field in fields})
+        except Exception:
+            self._submitter.refused(None, options)
+            raise
         batch = grid_batch(ffi.buffer(table), here, there)
-        gpus = torch_gpus({field.local for field in fields})
         return self._submitter.submit(direction, batch, options, gpus)
 
     def __enter__(self) -> Peer:

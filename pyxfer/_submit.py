@@ -63,6 +63,14 @@ def grid_batch(table: Any, here: Any, there: Any) -> Batch:
 EMPTY = list_batch(0, 0, ffi.new("uint64_t[]", 0), ffi.new("uint64_t[]", 0), 0)
 
 
+def _as_batch(batch: Piece | Batch) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
+    local, here, remote, there, length = batch
+    offsets = uint64_array([here], "local_offsets"), uint64_array([there], "remote_offsets")
+    return list_batch(local, remote, *offsets, _native.unsigned(length, "length"))
+
+
 def _for_ctypes(pointer: Any) -> Any:
     return ctypes.c_void_p.from_param(int(ffi.cast("uintptr_t", pointer)))
 
@@ -95,15 +103,21 @@ class Submitter:
     flags: pyxfer_transfer_flag bits for every transfer.
     blocks: `submit` returns only after success, or raises, and its result is not to be used. As a
         rule that is one C call.
+    refreshes: before it reconnects to a name, it asks the store, and waits briefly for that.
     """
 
-    __slots__ = ("_blocks", "_connection", "_engine", "_flags", "_handle", "_spare")
+    __slots__ = ("_blocks", "_connection", "_engine", "_flags", "_handle", "_refreshes", "_spare")
 
     def __init__(
-        self, engine: HasCore, connection: Connection, flags: int = 0, blocks: bool = False
+        self,
+        engine: HasCore,
+        connection: Connection,
+        flags: int = 0,
+        blocks: bool = False,
+        refreshes: bool = True,
     ) -> None:
         self._engine, self._connection, self._handle = engine, connection, connection.handle
-        self._flags, self._blocks = flags, blocks
+        self._flags, self._blocks, self._refreshes = flags, blocks, refreshes
         self._spare: deque[_Arguments] = deque()  # at most one for each thread that ever overlapped
 
     def submit(
@@ -117,7 +131,7 @@ class Submitter:
 
         Each line here is a measurable part of a small transfer's time.
         """
-        if self._connection.refresh:
+        if self._connection.refresh and self._refreshes:
             options = self._refresh(options or {})
         try:
             arguments = self._spare.pop()
@@ -173,26 +187,29 @@ class Submitter:
         aborter = Submitter(self._engine, self._connection, flags, self._blocks)
         return aborter.submit(WRITE, EMPTY, {"request": request, "timeout": timeout})
 
-    def refused(self, destination: Callable[[], Piece | Batch], options: Options) -> None:
+    def refused(self, destination: Callable[[], Piece | Batch] | None, options: Options) -> None:
         """Keep the request of a call that has raised here from succeeding without that call.
 
-        Later transfers make up for it by naming the remote bytes that `destination` gives. If that
-        raises, none can. The library notes any submission that fails, as this one does for its
-        direction.
+        Later transfers make up for it by naming the remote bytes that `destination` gives. If that is
+        None or raises, none can. The library notes any submission that fails, as this one does for
+        its direction.
         """
         if options.get("request") is None or not options.get("more"):
             return
         function, description = _submit_grid, NULL
         with contextlib.suppress(Exception):
-            if type(batch := destination()) is not Batch:
-                _, _, remote, there, length = batch  # type: ignore[misc]
-                offsets = uint64_array([there], "remote_offsets")
-                batch = list_batch(0, remote, offsets, offsets, _native.unsigned(length, "length"))
-            function, description, _ = batch
+            if destination:
+                function, description, _arrays = _as_batch(destination())
         given, out = _native.struct("pyxfer_transfer_options"), ffi.new("pyxfer_transfer **")
         with contextlib.suppress(Error):
             _buffers = fill(given, (), request=options["request"], more=True)
             function(self._handle, 0, description, given, out)
+
+    def make_up_for(self, destination: Batch, request: RequestId) -> None:
+        """Count the remote bytes of a list as sent, for the purposes of `refused`."""
+        given = _native.struct("pyxfer_transfer_options")
+        _buffers = fill(given, (), request=request)
+        lib.pyxfer_fill_gaps(self._handle, destination.description, given)
 
     def _adopt(self, out: Any) -> Transfer:
         transfer = adopt(Transfer, out, self._engine, self._connection)
@@ -207,6 +224,9 @@ class Submitter:
     def _refresh(self, options: Options) -> Options:
         connection = self._connection
         timeout = options.get("timeout")
-        _native.deadline(timeout)
+        try:
+            _native.deadline(timeout)
+        except Error:
+            return options  # for `fill` to refuse
         left = connection.refresh and connection.refresh(connection, timeout)
         return options if left == timeout else {**options, "timeout": left}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -101,10 +102,13 @@ class _Operation:
     def _describe(self, info: Any) -> None:
         check(lib.pyxfer_transfer_describe(self._handle, info))
 
+    def _until_done(self) -> Generator[Any, None, None]:
+        while not self.done():
+            yield from self._engine._core.events().completion(self._handle)
+
     def __await__(self) -> Generator[Any, None, None]:
         try:
-            while not self.done():
-                yield from self._engine._core.events().completion(self._handle)
+            yield from self._until_done()
         except BaseException:
             self._end()
             raise
@@ -189,7 +193,7 @@ class Succeeded(Transfer):
 class Arrival(_Operation):
     """A request that `Engine.expect` accepts. Once it has ended, nothing is written for it.
 
-    Cancelling a task that awaits it revokes it, and so does leaving a `with` block.
+    Cancelling a task that awaits it revokes it, and so does leaving a `with` or `async with` block.
     """
 
     __slots__ = ()
@@ -206,6 +210,37 @@ class Arrival(_Operation):
 
     def __exit__(self, *exception: object) -> None:
         self._record(lib.pyxfer_revoke(self._handle))  # Ctrl-C could stop a call of `revoke`
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        try:
+            yield from self._until_done()
+        except asyncio.CancelledError:
+            yield from self._revoke_async()
+            raise
+        except BaseException:
+            self.revoke()
+            raise
+        self.wait(0)
+
+    async def __aenter__(self) -> Arrival:
+        return self
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        if kind is GeneratorExit:  # nothing may be awaited any more
+            self.revoke()
+        else:
+            await self._revoke_async()
+
+    @types.coroutine
+    def _revoke_async(self) -> Generator[Any, None, None]:
+        """A frozen sender can hold a fence up, and the loop goes on meanwhile."""
+        try:
+            lib.pyxfer_start_revoke(self._handle)
+            yield from self._until_done()
+        finally:
+            self.revoke()  # this waits only after another cancellation
 
 
 def expect(

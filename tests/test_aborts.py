@@ -9,8 +9,6 @@ import pytest
 import pyxfer
 from harness import KIB, MIB, PATIENCE, eventually, flood, pattern
 
-pytestmark = pytest.mark.usefixtures("transport")
-
 PART = 4 * KIB
 LONG = 20 * PATIENCE
 either_id = pytest.mark.parametrize("request_id", [7, "chatcmpl-7"])
@@ -22,7 +20,7 @@ def pool():
 
 
 @pytest.fixture
-def receiver(make_engine, pool):
+def receiver(transport, make_engine, pool):
     receiver = make_engine(timeout=LONG)
     receiver.register(pool, "pool")
     return receiver
@@ -179,3 +177,15 @@ def test_a_number_can_be_used_again_after_an_abort(receiver, send):
     assert transfer.done()
     arrival = receiver.expect(7)
     assert all(send(part, 7).wait() for part in range(3)) and arrival.wait()
+
+
+def test_only_the_last_ended_ids_are_remembered(engine):
+    most = 65536
+    for number in range(most):
+        engine.expect(str(number)).revoke()
+    with pytest.raises(pyxfer.ExistsError):
+        engine.expect("0")
+    engine.expect("one more").revoke()
+    with pytest.raises(pyxfer.ExistsError):
+        engine.expect("1")
+    assert engine.expect("0").revoke()

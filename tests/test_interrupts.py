@@ -184,7 +184,7 @@ def test_submitting(in_child):
             lambda: peer.read(ends[0], ends[1], [0], [0], 8, request=7),
             lambda: peer.write_grid(fields, [0], [1], request=7),
             lambda: peer.notify(b"late", request=7),
-            lambda: cache._plans.clear() or cache.send(peer, [0], [1], request=7),
+            lambda: cache._links.clear() or cache.send(peer, [0], [1], request=7),
         ):
             for _ in interruptions(lambda: made.append(start())):  # noqa: B023
                 assert set(a._core.owners) == registered

@@ -96,10 +96,17 @@ def test_any_two_layouts_agree_with_indexing(pair, data):
 
     with (
         KVCache(a, sides[0].layers, axes=sides[0].axes, first_head=heads[0].start) as ours,
-        KVCache(b, sides[1].layers, axes=sides[1].axes, first_head=heads[1].start),
+        KVCache(b, sides[1].layers, axes=sides[1].axes, first_head=heads[1].start) as theirs,
     ):
         peer.ping().wait()  # hear that the last example's cache is gone
-        (ours.send if push else ours.fetch)(peer, *pages, tokens=tokens, layers=layers).wait()
+        which = {"tokens": tokens, "layers": layers}
+        arrival = theirs.expect(7, pages=pages[1], **which) if push else None
+        move = ours.send if push else ours.fetch
+        (transfer := move(peer, *pages, **which, request=7 if push and tokens else None)).wait()
+        if push:
+            is_whole = set(heads[1]) <= set(heads[0]) or not tokens
+            assert arrival.wait(None if is_whole else 0) == is_whole
+            assert arrival.stats()["bytes"] == transfer.stats()["bytes"]
     np.testing.assert_array_equal(sides[target].memory, wanted)
     np.testing.assert_array_equal(sides[source].memory, untouched)
 
@@ -221,8 +228,8 @@ def test_nothing_is_written_after_revoke(pair):
     ours.send(peer, [1], [2], layers=0, request=7).wait()
     assert theirs.revoke(7)
     assert not theirs.revoke(8)
-    with pytest.raises((pyxfer.RevokedError, pyxfer.TimedOutError)):
-        ours.send(peer, [1], [2], layers=1, request=7, timeout=0.2).wait()
+    with pytest.raises(pyxfer.RevokedError):
+        ours.send(peer, [1], [2], layers=1, request=7).wait()
     assert target[0].any()
     assert not target[1].any()
 
@@ -248,6 +255,7 @@ def test_a_replaced_cache_is_described_again(pair):
         (pool(dim=4), {}, "`dim` in layer 0 is 8 here but 4 there"),
         (pool()[:, :1], {}, "tensors in a layer .* is 2 here but 1 there"),
         (pool(), {"first_head": 2}, "heads 0 to 1 are here, and heads 2 to 3 there"),
+        (pool(), {"first_layer": 2}, "layers 0 to 1 are here, and layers 2 to 3 there"),
         (pool(), {"name": "draft"}, "'kv-cache' of 'b' does not exist"),
     ],
 )
@@ -255,7 +263,7 @@ def test_caches_that_do_not_fit_are_refused(pair, theirs, arguments, words):
     a, b, peer = pair
     cache(b, theirs, **arguments)
     with pytest.raises(pyxfer.Error, match=words):
-        cache(a, pool(seed=1)).send(peer, [0], [0])
+        cache(a, pool(seed=1)).send(peer, [0], [0]).wait()
     assert not theirs.any()
 
 
@@ -273,7 +281,7 @@ def test_a_region_that_is_no_cache_is_refused(pair, record, words):
     a, b, peer = pair
     b.register(record, name="kv-cache")
     with pytest.raises(pyxfer.InvalidError, match=words):
-        cache(a, pool()).send(peer, [0], [0])
+        cache(a, pool()).send(peer, [0], [0]).wait()
 
 
 @pytest.mark.parametrize(
@@ -293,9 +301,12 @@ def test_a_region_that_is_no_cache_is_refused(pair, record, words):
 )
 def test_bad_pages_move_nothing(pair, pages, remote_pages, arguments, words):
     a, b, peer = pair
-    cache(b, target := pool())
+    ours, _ = cache(a, pool(seed=1)), cache(b, target := pool())
     with pytest.raises(pyxfer.InvalidError, match=words):
-        cache(a, pool(seed=1)).send(peer, pages, remote_pages, **arguments)
+        ours.send(peer, pages, remote_pages, **arguments).wait()
+    ours.send(peer, [], []).wait()
+    with pytest.raises(pyxfer.InvalidError, match=words):  # at once, now that the layout is known
+        ours.send(peer, pages, remote_pages, **arguments)
     assert not target.any()
 
 

@@ -195,3 +195,98 @@ def test_no_secret_works_and_a_wrong_one_is_refused(environments, make_node):
     for address, secret in (guarded, "another"), (guarded, None), (target.address, SECRET):
         with pytest.raises(pyxfer.UnauthenticatedError):
             initiator.call(ping, address, secret)
+
+
+def kv_cache(engine, fill=0, layers=2, **arguments):
+    memory = np.full((layers, 4, 8), fill, np.uint8)
+    return pyxfer.KVCache(engine, memory, axes="page dim", **arguments), memory
+
+
+@pytest.fixture
+def old(make_node, released):
+    """A released engine with `here.cache`, whose `here.memory` holds ones."""
+    node = make_node("old", env=released)
+    shape = 2, 4, 8
+
+    def start(here):
+        here.memory = np.ones(shape, np.uint8)
+        here.cache = pyxfer.KVCache(here.engine, here.memory, axes="page dim")
+
+    node.call(start)
+    return node
+
+
+def old_sends(old, engine, **options):
+    old.connect(engine.address)
+    return old.call(lambda here: here.cache.send(here.peer, [0], [1], **options).wait())
+
+
+def test_caches_of_both_releases_fit(engine, old):
+    ours, memory = kv_cache(engine, 2, first_layer=0)
+    arrival = ours.expect(7)
+    assert old_sends(old, engine, request=7) and arrival.wait() and (memory[:, 1] == 1).all()
+    old.call(lambda here: setattr(here, "arrival", here.cache.expect(7)))
+    peer = engine.connect(old.address)
+    assert all([ours.send(peer, [0], [3], layers=n, request=7).wait() for n in range(2)])
+    assert old.call(lambda here: here.arrival.wait() and (here.memory[:, 3] == 2).all())
+
+
+def test_a_released_receiver_hears_of_an_abort_and_of_a_refused_layer(engine, old):
+    old.call(lambda here: setattr(here, "arrivals", [here.cache.expect(n) for n in range(2)]))
+    (ours, _), peer = kv_cache(engine), engine.connect(old.address)
+    assert peer.abort(0).wait()
+    with pytest.raises(pyxfer.InvalidError):
+        ours.send(peer, [0], [0], layers=0, request=1, timeout=0)
+    ours.send(peer, [0], [0], layers=1, request=1)
+    for number, words in enumerate(["aborted", "was refused"]):
+        with pytest.raises(pyxfer.SenderFailedError, match=words):
+            old.call(lambda here, number: here.arrivals[number].wait(), number)
+
+
+def test_a_text_id_is_refused_by_name(engine, old):
+    peer = engine.connect(old.address)
+    old.call(lambda here: setattr(here, "arrival", here.engine.expect(0)))
+    for transfer in peer.notify(b"", request="a"), peer.abort("a"):
+        with pytest.raises(pyxfer.RefusedError, match="'old' runs a release without text request"):
+            transfer.wait()
+    assert peer.ping().wait() and not old.call(lambda here: here.arrival.done())
+
+
+@pytest.mark.parametrize("starts", ["before", "after"])
+def test_an_arrival_with_pages_refuses_a_released_sender_by_name(engine, old, starts):
+    def start(here):
+        here.transfer = here.cache.send(here.peer, [0], [1], request=7)
+        here.peer.ping().wait()
+
+    ours, memory = kv_cache(engine)
+    old.connect(engine.address)
+    if starts == "before":
+        old.call(start)
+    arrival = ours.expect(7, pages=[1])
+    if starts == "after":
+        old.call(start)
+    with pytest.raises(pyxfer.RefusedError, match="'old' runs a release .* with pages"):
+        arrival.wait()
+    assert not memory.any()
+
+
+@pytest.mark.parametrize("feature", [{"first_layer": 2}, {"overlap": True}], ids=str)
+def test_a_released_sender_refuses_a_newer_cache_by_name(engine, old, feature):
+    _, memory = kv_cache(engine, **feature)
+    with pytest.raises(pyxfer.InvalidError, match=f"{min(feature)}': upgrade"):
+        old_sends(old, engine)
+    assert not memory.any()
+
+
+@pytest.mark.parametrize("connects", ["before", "after"])
+def test_a_released_peer_does_not_see_overlapping_regions(engine, old, caplog, connects):
+    if connects == "before":
+        old.connect(engine.address)
+    memory = bytearray(8)
+    for name in "abc":
+        engine.register(memory, name, overlap=True)
+    if connects == "after":
+        old.connect(engine.address)
+    assert old.call(lambda here: [region.name for region in here.peer.regions()]) == ["a"]
+    eventually(lambda: "'old' runs a release without overlapping regions" in caplog.text)
+    assert caplog.text.count("overlapping") == 1

@@ -1,5 +1,7 @@
 """A request sent in several transfers arrives only if none of them failed, however early."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,7 @@ def send(engine, receiver):
             local, remote, offset, offset, PART, request=request, more=part < 2, **options
         )
 
-    send.peer = peer
+    send.peer, send.ends = peer, (local, remote)
     return send
 
 
@@ -81,3 +83,41 @@ def test_other_requests_are_not_failed_with_it(receiver, send):
     arrival = receiver.expect(8)
     assert all(transfer.wait() for transfer in [send(part, request=8) for part in range(3)])
     assert arrival.wait()
+
+
+@pytest.mark.parametrize("repeats", ["not", "half", "in halves"])
+@pytest.mark.parametrize("cause", [{"timeout": 0}, {"notify": bytes(65537)}], ids=["Python", "C"])
+def test_a_part_that_raises_must_be_made_up_for(receiver, send, cause, repeats):
+    arrival, half = receiver.expect(7), PART // 2
+    with pytest.raises(pyxfer.InvalidError):
+        send(0, **cause)
+    for offset in {"not": [], "half": [half], "in halves": [half, 0]}[repeats]:
+        send.peer.write(*send.ends, offset, offset, half, request=7, more=True).wait()
+    send(1).wait()
+    for operation in (send(2), arrival):
+        if repeats == "in halves":
+            assert operation.wait()
+        else:
+            with pytest.raises(pyxfer.SenderFailedError, match="was refused"):
+                operation.wait()
+
+
+def test_a_part_whose_pieces_are_unreadable_fails_the_request(receiver, send):
+    arrival = receiver.expect(7)
+    with pytest.raises(pyxfer.InvalidError):
+        send.peer.write(*send.ends, [0, 1], [0], PART, request=7, more=True)
+    send(1), send(2)
+    with pytest.raises(pyxfer.SenderFailedError):
+        arrival.wait()
+
+
+def test_a_text_request_remembers_a_refused_part_past_the_timeout(make_engine, receiver):
+    peer = (engine := make_engine(timeout=0.01)).connect(receiver.address, timeout=PATIENCE)
+    ends = engine.register(bytearray(8)), peer.region("pool", timeout=PATIENCE)
+    arrival = receiver.expect("a")
+    with pytest.raises(pyxfer.OutOfRangeError):
+        peer.write(*ends, 0, 0, 9, request="a", more=True)
+    time.sleep(0.05)
+    peer.notify(b"", request="a", timeout=PATIENCE)
+    with pytest.raises(pyxfer.SenderFailedError):
+        arrival.wait()

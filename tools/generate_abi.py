@@ -1,4 +1,4 @@
-"""Turn pyxfer.h into cffi's ABI-mode module, so that importing pyxfer parses no C."""
+"""Turn the headers into cffi's ABI-mode module, so that importing pyxfer parses no C."""
 
 import re
 import sys
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import cffi
 
-header, module = sys.argv[1:]
-text = Path(header).read_text(encoding="utf-8")
+*headers, module = sys.argv[1:]
+text = "".join(Path(header).read_text(encoding="utf-8") for header in headers)
 text = re.sub(r"#ifdef __cplusplus.*?#endif", "", text, flags=re.DOTALL)
 text = re.sub(r"^#(?!define \w+ +\d).*", "", text, flags=re.MULTILINE)  # keep numeric constants
 

@@ -31,6 +31,11 @@ const char *pyxfer_engine_address(const pyxfer_engine *engine)
     return engine ? engine->context.address : "";
 }
 
+const char *pyxfer_engine_local_address(const pyxfer_engine *engine)
+{
+    return engine ? engine->context.local_address : "";
+}
+
 const char *pyxfer_engine_name(const pyxfer_engine *engine)
 {
     return engine ? engine->context.name : "";

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#define KNOWN_FLAGS (2 * PYXFER_PIECES_LATER - 1)
+#define KNOWN_FLAGS ((2 * PYXFER_ABORT - 1) | PYXFER_PIECES_LATER | PYXFER_UNCOUNTED)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -246,6 +246,18 @@ pyxfer_status pyxfer_supply(pyxfer_transfer *transfer, const pyxfer_grid *grid, 
     return PYXFER_OK;
 }
 
+pyxfer_status pyxfer_fill_gaps(pyxfer_peer *peer, const pyxfer_list *list,
+                               const pyxfer_transfer_options *options)
+{
+    CALL_REQUIRE(call_engine_of_peer(peer), list);
+    struct batch batch = {0};
+    pyxfer_status status = batch_from_list(&batch, list, call_error());
+    if (!status)
+        transfer_fill_gaps(peer, &batch, options);
+    batch_free(&batch);
+    return status;
+}
+
 pyxfer_status pyxfer_wait(pyxfer_transfer *transfer, double timeout)
 {
     CALL_REQUIRE(engine_of(transfer), transfer);
@@ -302,7 +314,15 @@ pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const
     error_set(&failure, status, "%s", why);
     if (transfer->status == PYXFER_PENDING)
         transfer_cancel(transfer, &failure);
-    return call_result(handle_sleep(transfer, NEVER), &transfer->error);
+    return PYXFER_OK;
+}
+
+pyxfer_status pyxfer_start_revoke(pyxfer_transfer *arrival)
+{
+    CALL_REQUIRE(engine_of(arrival), arrival);
+    if (arrival->is_arrival && arrival->status == PYXFER_PENDING)
+        arrival_revoke(arrival);
+    return PYXFER_OK;
 }
 
 pyxfer_status pyxfer_revoke(pyxfer_transfer *arrival)

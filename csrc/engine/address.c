@@ -1,5 +1,6 @@
 #include "engine/address.h"
 
+#include "base/text.h"
 #include "transport/stream/socket.h"
 
 static pyxfer_status bind_first(const struct endpoint *endpoint, struct sockaddr_storage *bound,
@@ -32,6 +33,10 @@ static pyxfer_status choose_address(struct context *context, const struct sockad
     }
     told.port = told.port ? told.port : listening.port;
     endpoint_format(&told, context->address);
+    if (address_is_wildcard(bound))
+        text_copy(listening.host, sizeof listening.host,
+                  bound->ss_family == AF_INET ? "127.0.0.1" : "::1");
+    endpoint_format(&listening, context->local_address);
     return PYXFER_OK;
 }
 

@@ -5,6 +5,8 @@
 #include "batch/batch.h"
 #include "context/context.h"
 
+#include <pyxfer_private.h>
+
 struct initiator;
 
 struct initiator *initiator_new(struct context *context); /* NULL if there is no memory */
@@ -47,6 +49,8 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
 /* Notes that a submission has failed. `batch` is NULL if its pieces are unknown. */
 void transfer_refused(struct pyxfer_peer *peer, const struct batch *batch,
                       const pyxfer_transfer_options *options);
+void transfer_fill_gaps(struct pyxfer_peer *peer, const struct batch *batch,
+                        const pyxfer_transfer_options *options);
 /* For PYXFER_PIECES_LATER. It takes over the batch, whatever the result. */
 pyxfer_status transfer_supply(struct pyxfer_transfer *handle, struct batch *batch, bool is_last,
                               struct error *error);

@@ -14,7 +14,7 @@ struct part {
     struct list in_failed;
     int64_t forget_at;
     pyxfer_status failure;
-    bool is_gap;
+    bool is_gap, is_old;
     struct coverage *missing; /* of a gap; NULL if that is unknown */
 
     uint64_t generation;
@@ -27,6 +27,7 @@ void parts_init(struct part_table *table)
 {
     *table = (struct part_table){.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP};
     list_init(&table->failed);
+    list_init(&table->old);
 }
 
 static void forget(struct part_table *table, struct part *part)
@@ -34,9 +35,20 @@ static void forget(struct part_table *table, struct part *part)
     group_leave(part->is_gap ? &table->gaps : &table->by_request, &part->in_request.member);
     if (part->is_gap)
         table->gap_count--;
+    table->old_count -= part->is_old;
     coverage_free(part->missing);
     list_remove(&part->in_failed);
     free(part);
+}
+
+static void keep_as_old(struct part_table *table, struct part *part)
+{
+    coverage_free(part->missing); /* which may be large */
+    part->missing = NULL;
+    part->is_old = true;
+    list_move(&table->old, &part->in_failed);
+    if (++table->old_count > PYXFER_MAX_ENDED_REQUESTS)
+        forget(table, LIST_FRONT(&table->old, struct part, in_failed));
 }
 
 static void forget_failed(struct part_table *table, int64_t now)
@@ -44,13 +56,18 @@ static void forget_failed(struct part_table *table, int64_t now)
     LIST_EACH (part, &table->failed, struct part, in_failed) {
         if (part->forget_at > now)
             break;
-        forget(table, part);
+        if (part->in_request.id.text)
+            keep_as_old(table, part);
+        else
+            forget(table, part);
     }
 }
 
 void parts_free(struct part_table *table)
 {
     forget_failed(table, NEVER);
+    LIST_EACH (part, &table->old, struct part, in_failed)
+        forget(table, part);
 }
 
 static struct part *part_new(struct request_id request, const void *peer)
@@ -67,7 +84,8 @@ static struct part *part_new(struct request_id request, const void *peer)
 static void remember(struct part_table *table, struct part *part, int64_t remember_for)
 {
     part->forget_at = clock_now() + remember_for;
-    list_move(&table->failed, &part->in_failed);
+    if (!part->is_old)
+        list_move(&table->failed, &part->in_failed);
 }
 
 struct part *part_add(struct part_table *table, struct request_id request, bool promises_more,

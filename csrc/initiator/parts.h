@@ -18,6 +18,8 @@ struct part_table {
     pthread_mutex_t lock; /* a leaf */
     struct map by_request, gaps;
     struct list failed; /* and the gaps; the oldest first */
+    struct list old;    /* those of them with a text id, once their time is up */
+    size_t old_count;
     atomic_size_t gap_count;
 };
 
@@ -48,8 +50,8 @@ struct part *part_add(struct part_table *table, struct request_id request, bool 
 enum part_order part_check(struct part_table *table, struct part *part,
                            const struct receiver *receiver);
 /* A part with a `failure` that concerns those after it is remembered for `remember_for`, or until
- * the next part sees it. If that one is waiting on the same handle, this gives its transfer, to
- * check now. */
+ * the next part sees it; longer with a text id, which no new request can have. If that one is
+ * waiting on the same handle, this gives its transfer, to check now. */
 struct transfer *part_remove(struct part_table *table, struct part *part, pyxfer_status failure,
                              int64_t remember_for);
 

@@ -39,7 +39,7 @@ struct pyxfer_peer {
     struct list transfers; /* those that are not completing, the oldest first */
     struct list draining;  /* and those that are, as their memory is still in use */
     size_t unfinished;     /* on both lists */
-    size_t unsupplied;     /* of those, the ones that wait for their pieces */
+    size_t uncounted;      /* of those, the ones that `max_pending` does not hold */
     struct transfer_counters counters;
 
     /* route.c: what carries host memory, and why. CONTROL_TRANSPORT stands for nothing. */

@@ -10,7 +10,7 @@
 /* About what it costs both ends to wake a worker for a reply. A lone transfer polls this long. */
 #define INLINE_REPLY_TIME (15 * MICROSECOND)
 #define MAX_MESSAGE_BACKLOG (64 * MIB)
-#define SPARE_FOR_ABORTS 65536
+#define MAX_UNCOUNTED 65536
 
 /* A large batch takes milliseconds to check, so this holds the lock only for each lookup. */
 static struct region *find_remote(void *context, uint64_t key, uint64_t address,
@@ -94,11 +94,9 @@ static void follow_device(struct transfer *transfer, const struct location *loca
 static bool has_room(const struct transfer *transfer)
 {
     const struct pyxfer_peer *peer = transfer->peer;
-    size_t most = (size_t)peer->context->settings.max_pending;
-    if (transfer->flags & PYXFER_ABORT)
-        return peer->unfinished < most + SPARE_FOR_ABORTS;
-    /* Those that wait for their pieces must not keep out the read that will tell them. */
-    return peer->unfinished - (transfer->awaits_pieces ? 0 : peer->unsupplied) < most &&
+    if (transfer_is_uncounted(transfer))
+        return peer->uncounted < MAX_UNCOUNTED;
+    return peer->unfinished - peer->uncounted < (size_t)peer->context->settings.max_pending &&
            !(peer->session && channel_backlog(&peer->session->base.channel) > MAX_MESSAGE_BACKLOG);
 }
 
@@ -248,6 +246,15 @@ void transfer_refused(struct pyxfer_peer *peer, const struct batch *batch,
     domain_unlock(&peer->domain);
 }
 
+void transfer_fill_gaps(struct pyxfer_peer *peer, const struct batch *batch,
+                        const pyxfer_transfer_options *options)
+{
+    domain_lock(&peer->domain);
+    struct part_scope scope = request_scope(peer, request_of(options));
+    gaps_fill(&peer->initiator->parts, &scope, batch);
+    domain_unlock(&peer->domain);
+}
+
 /* Gives the transfer the batch, and `batch` the one that it had. */
 static void swap_in(struct transfer *transfer, struct batch *batch, bool is_last)
 {
@@ -255,7 +262,6 @@ static void swap_in(struct transfer *transfer, struct batch *batch, bool is_last
     transfer->batch = *batch;
     *batch = first;
     transfer->awaits_pieces = false;
-    transfer->peer->unsupplied--;
     transfer->bytes_left = transfer->batch.bytes;
     transfer->needs_commit = transfer->commit_flags || !transfer->bytes_left;
     if (is_last && transfer->flags & PYXFER_MORE) {

@@ -309,7 +309,7 @@ static void complete(struct transfer *transfer)
     list_remove(&transfer->node);
     batch_free(&transfer->batch);
     transfer->peer->unfinished--;
-    transfer->peer->unsupplied -= transfer->awaits_pieces;
+    transfer->peer->uncounted -= transfer_is_uncounted(transfer);
     transfer->session = NULL;
     domain_broadcast(transfer->handle.domain);
     handle_complete(&transfer->handle);
@@ -482,6 +482,6 @@ bool transfer_start(struct transfer *transfer)
     timer_set(handle->domain, &handle->timer, handle->deadline);
     list_append(&peer->transfers, &transfer->node);
     peer->unfinished++;
-    peer->unsupplied += transfer->awaits_pieces;
+    peer->uncounted += transfer_is_uncounted(transfer);
     return true;
 }

@@ -44,6 +44,11 @@ static inline struct transfer *transfer_of(struct pyxfer_transfer *handle)
     return CONTAINER_OF(handle, struct transfer, handle);
 }
 
+static inline bool transfer_is_uncounted(const struct transfer *transfer)
+{
+    return transfer->flags & (PYXFER_ABORT | PYXFER_UNCOUNTED);
+}
+
 /* Checks the peer's side of the batch against a table. */
 pyxfer_status transfer_check_remote(struct transfer *transfer, region_finder *find, void *context,
                                     struct error *error);

@@ -35,6 +35,17 @@ static bool is_shown_to(const struct incoming_session *session, const struct reg
            (!region->overlaps || session_has(&session->base, FEATURE_OVERLAPS));
 }
 
+static void warn_if_hidden(struct incoming_session *session, const struct region *region)
+{
+    if (session->misses_regions || !region_is_public(region) || is_shown_to(session, region))
+        return;
+    session->misses_regions = true;
+    log_write(&session->base.context->log, LOG_WARNING,
+              "'%s' runs a release without overlapping regions, and does not see the %s or any "
+              "like it: upgrade pyxfer there",
+              session->base.identity.name, region_label(region).text);
+}
+
 bool regions_announce_some(struct incoming_session *session)
 {
     const struct region_table *table = &session->base.context->regions;
@@ -43,6 +54,7 @@ bool regions_announce_some(struct incoming_session *session)
         session->announced = region ? region_cursor(region) : (struct region_cursor){UINT64_MAX, 0};
         if (!region)
             return true;
+        warn_if_hidden(session, region);
         if (is_shown_to(session, region))
             announce(&session->base, region);
     }
@@ -68,6 +80,8 @@ pyxfer_status target_add_region(struct target *target, struct region *region, st
     EACH_INCOMING (session, target)
         if (!status && is_news_to(session, region))
             announce(&session->base, region);
+        else if (!status && session->base.state == SESSION_OPEN)
+            warn_if_hidden(session, region);
     domain_unlock(&target->domain);
     return status;
 }

@@ -10,7 +10,12 @@ from pyxfer._memory import describe
 from pyxfer._view import Memory
 
 _AXES = ("page", "token", "head", "dim", "kv")
+MAX_RECORD = 4 << 20  # bytes; a tensor takes about 170
 _VERSION = 1
+# Release 1.0 would pair a stage's layers with the wrong ones, and cannot see regions that overlap.
+# It refuses these, and quotes them.
+_STAGE_VERSION, _OVERLAP_VERSION = "1+first_layer", "1+overlap"
+_VERSIONS = _VERSION, _STAGE_VERSION, _OVERLAP_VERSION
 
 
 class Part(NamedTuple):
@@ -33,10 +38,17 @@ class Layout(NamedTuple):
     first_head: int
     heads: int
     layers: list[list[Part]]
+    first_layer: int | None = None  # None unless it is a pipeline stage
 
-    def encode(self) -> bytes:
+    @property
+    def layer_numbers(self) -> range:
+        """In the whole model."""
+        return range(self.first_layer or 0, (self.first_layer or 0) + len(self.layers))
+
+    def encode(self, overlaps: bool) -> bytes:
+        version = _STAGE_VERSION if self.first_layer else _OVERLAP_VERSION if overlaps else _VERSION
         layers = [[part._asdict() for part in parts] for parts in self.layers]
-        return json.dumps({"version": _VERSION, **self._asdict(), "layers": layers}).encode()
+        return json.dumps({"version": version, **self._asdict(), "layers": layers}).encode()
 
 
 def decode(record: bytes) -> Layout:
@@ -44,24 +56,26 @@ def decode(record: bytes) -> Layout:
     try:
         found = json.loads(record)
         version = found["version"]
-        if version == _VERSION:
+        if version in _VERSIONS:
             layers = [
                 [Part(*(part[name] for name in Part._fields)) for part in parts]
                 for parts in found["layers"]
             ]
-            layout = Layout(*(found[name] for name in Layout._fields[:-1]), layers)  # type: ignore[call-arg]
+            sizes = found["pages"], found["page_size"], found["first_head"], found["heads"]
+            layout = Layout(*sizes, layers, found.get("first_layer"))
             if _is_sound(layout):
                 return layout
     except (ValueError, LookupError, TypeError, RecursionError):
         version = _VERSION
-    if version == _VERSION:
+    if version in _VERSIONS:
         raise InvalidError("its region holds no description of a KVCache")
     raise InvalidError(f"it is described in format {version!r:.20}: upgrade pyxfer here")
 
 
 def _is_sound(layout: Layout) -> bool:
     parts = [part for layer in layout.layers for part in layer]
-    sizes = [*layout[:-1], *(number for part in parts for number in (part.offset, *part[3:]))]
+    sizes = [*layout[:4], *(number for part in parts for number in (part.offset, *part[3:]))]
+    sizes += [] if layout.first_layer is None else [layout.first_layer]
     return (
         all(type(number) is int and 0 <= number < 1 << 56 for number in sizes)
         and all(type(part.region) is int and 0 < part.region < 1 << 64 for part in parts)

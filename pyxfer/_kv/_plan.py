@@ -50,6 +50,13 @@ class Plan:
 
     def __init__(self, local: Layout, remote: Layout) -> None:
         self.local, self.remote = local, remote
+        self.layers = _shared_layers(local, remote)
+        self._pairs = [
+            (local.layers[n - local.layer_numbers[0]], remote.layers[n - remote.layer_numbers[0]])
+            for n in self.layers
+        ]
+        for number, pair in zip(self.layers, self._pairs, strict=True):
+            _check_layer(number, *pair)
         self._heads = _shared_heads(local, remote)
         self._fields: dict[int, _Fields] = {}
 
@@ -60,18 +67,37 @@ class Plan:
         tokens: range,
         layers: range,
     ) -> _Grid:
+        """`layers` lie within `self.layers`."""
         even = self._even_grid(pages, remote_pages, tokens, layers)
         # A partly filled page makes all pieces small. Where that multiplies them, move the whole
         # pages and the ragged ends each in their own unit, with a field for every piece.
-        step = math.gcd(self.local.page_size, self.remote.page_size)
-        whole = range(tokens.start + -tokens.start % step, tokens.stop - tokens.stop % step)
-        if whole and whole != tokens:
-            spans = range(tokens.start, whole.start), whole, range(whole.stop, tokens.stop)
-            grids = [self._even_grid(pages, remote_pages, span, layers) for span in spans if span]
+        if len(spans := self._spans(tokens)) > 1:
+            grids = [self._even_grid(pages, remote_pages, span, layers) for span in spans]
             if _FIELD_COST * sum(grid.pieces for grid in grids) <= even.pieces:
                 zero = np.zeros(1, np.uint64)
                 return _Grid(np.concatenate([grid.spelled_out() for grid in grids]), zero, zero)
         return even
+
+    def ranges(
+        self, pages: NDArray[np.int64], tokens: range, layers: range, addresses: dict[int, int]
+    ) -> tuple[Words, Words]:
+        """The addresses, in order, and the lengths of the local pieces, given the regions'."""
+        starts, lengths = [], []
+        for span in self._spans(tokens):
+            table, indexes, _ = self._even_grid(pages, pages, span, layers)
+            bases = table[:, 1] + np.array([addresses[key] for key in table[:, 0].tolist()], "u8")
+            starts.append((bases[:, None] + table[:, 2:3] * np.sort(indexes)).ravel())
+            lengths.append(np.repeat(table[:, 6], len(indexes)))
+        joined = np.concatenate(starts)
+        order = np.argsort(joined, kind="stable")  # which is quick on runs that are sorted
+        return joined[order], np.concatenate(lengths)[order]
+
+    def _spans(self, tokens: range) -> list[range]:
+        """Split the ragged ends from the whole pages."""
+        step = math.gcd(self.local.page_size, self.remote.page_size)
+        whole = range(tokens.start + -tokens.start % step, tokens.stop - tokens.stop % step)
+        spans = range(tokens.start, whole.start), whole, range(whole.stop, tokens.stop)
+        return [span for span in spans if span] if whole else [tokens]
 
     def _even_grid(
         self,
@@ -87,7 +113,7 @@ class Plan:
         unit, table, starts = self._fields[unit]
         positions = np.arange(tokens.start, tokens.stop, unit)
         return _Grid(
-            table[starts[layers.start] : starts[layers.stop]],
+            table[starts[layers.start - self.layers[0]] : starts[layers.stop - self.layers[0]]],
             _indexes(self.local, pages, positions, unit),
             _indexes(self.remote, remote_pages, positions, unit),
         )
@@ -95,7 +121,7 @@ class Plan:
     def _tabulate(self, unit: int) -> _Fields:
         blocks: list[Words] = []
         starts = [0]
-        for ours, theirs in zip(self.local.layers, self.remote.layers, strict=True):
+        for ours, theirs in self._pairs:
             starts.append(starts[-1])
             for here, there, axes in self._blocks(ours, theirs, unit):
                 length, axes = _merge(here.itemsize, axes)
@@ -162,23 +188,34 @@ def _indexes(
     return np.asarray(offsets // (_stride(layout, part, unit) or 1), np.uint64)
 
 
-def _shared_heads(local: Layout, remote: Layout) -> range:
-    def check(what: str, here: object, there: object) -> None:
-        if here != there:
-            raise InvalidError(f"{what} is {here} here but {there} there")
+def _check_equal(what: str, here: object, there: object, remedy: str = "") -> None:
+    if here != there:
+        raise InvalidError(f"{what} is {here} here but {there} there{remedy}")
 
-    check("the number of layers", len(local.layers), len(remote.layers))
-    for layer, (ours, theirs) in enumerate(zip(local.layers, remote.layers, strict=True)):
-        check("the number of tensors in a layer (K and V count as two)", len(ours), len(theirs))
-        for here, there in zip(ours, theirs, strict=True):
-            check(f"the dtype of layer {layer}", here.dtype, there.dtype)
-            check(f"the size of an element of layer {layer}", here.itemsize, there.itemsize)
-            check(f"the size of `dim` in layer {layer}", here.width, there.width)
-    ours_heads, their_heads = (range(x.first_head, x.first_head + x.heads) for x in (local, remote))
-    shared = range(max(ours_heads.start, their_heads.start), min(ours_heads.stop, their_heads.stop))
-    if not shared:
+
+def _check_layer(layer: int, ours: list[Part], theirs: list[Part]) -> None:
+    _check_equal("the number of tensors in a layer (K and V count as two)", len(ours), len(theirs))
+    for here, there in zip(ours, theirs, strict=True):
+        _check_equal(f"the dtype of layer {layer}", here.dtype, there.dtype)
+        _check_equal(f"the size of an element of layer {layer}", here.itemsize, there.itemsize)
+        _check_equal(f"the size of `dim` in layer {layer}", here.width, there.width)
+
+
+def shared(what: str, ours: range, theirs: range) -> range:
+    if not (both := range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))):
         raise InvalidError(
-            f"they share no head: heads {ours_heads[0]} to {ours_heads[-1]} are here, and heads "
-            f"{their_heads[0]} to {their_heads[-1]} there"
+            f"they share no {what}: {what}s {ours[0]} to {ours[-1]} are here, and {what}s "
+            f"{theirs[0]} to {theirs[-1]} there"
         )
-    return shared
+    return both
+
+
+def _shared_layers(local: Layout, remote: Layout) -> range:
+    if local.first_layer is None and remote.first_layer is None:
+        remedy = "; give a pipeline stage its first_layer, even if that is 0"
+        _check_equal("the number of layers", len(local.layers), len(remote.layers), remedy)
+    return shared("layer", local.layer_numbers, remote.layer_numbers)
+
+
+def _shared_heads(local: Layout, remote: Layout) -> range:
+    return shared("head", *(range(x.first_head, x.first_head + x.heads) for x in (local, remote)))

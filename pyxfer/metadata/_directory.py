@@ -11,6 +11,7 @@ class Directory:
     """Peer to peer, where a peer is named by its address."""
 
     names_only = False  # with a store: never take a target for an address
+    may_block = False  # `connect` waits for a store
 
     def __init__(self, core: Core) -> None:
         self._core = core

@@ -46,6 +46,8 @@ def join(
 
 
 class Membership(Directory):
+    may_block = True
+
     def __init__(
         self, core: Core, store: Store, label: str, close_store: Callable[[], None]
     ) -> None:

@@ -14,6 +14,7 @@ from shell import run
 pytestmark = pytest.mark.timeout(400)
 
 HEADER = ROOT / "include/pyxfer.h"
+PRIVATE_HEADER = ROOT / "include/pyxfer_private.h"
 
 
 def test_meson_installs_only_the_library(prefix):
@@ -25,13 +26,15 @@ def test_meson_installs_only_the_library(prefix):
     }
 
 
-def test_it_exports_the_header_and_needs_only_libc(prefix):
+def test_it_exports_the_headers_and_needs_only_libc(prefix):
     library = prefix / "lib/libpyxfer.so.1"
     exported = re.findall(r" [^A] (\S+)", run("nm", "-D", "--defined-only", library))
-    declared = re.findall(r"^\w[\w *]*\b(pyxfer_\w+)\(", HEADER.read_text(), re.MULTILINE)
-    assert sorted(re.sub(r"@@PYXFER_\d+$", "()", name) for name in exported) == sorted(
-        f"{name}()" for name in declared
-    )
+    declared = [
+        f"{name}{node}"
+        for header, node in [(HEADER, "()"), (PRIVATE_HEADER, "@@PYXFER_PRIVATE")]
+        for name in re.findall(r"^\w[\w *]*\b(pyxfer_\w+)\(", header.read_text(), re.MULTILINE)
+    ]
+    assert sorted(re.sub(r"@@PYXFER_\d+$", "()", name) for name in exported) == sorted(declared)
     needed = re.findall(r"NEEDED +(\S+)", run("objdump", "-p", library))
     assert all(name.startswith(("libc.", "ld-", "libpthread.", "libdl.")) for name in needed)
 

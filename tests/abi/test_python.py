@@ -25,7 +25,15 @@ from pyxfer import _cli, _options
 
 RECORD = Path(__file__).with_name("python.txt")
 CONSTRUCTED = {"Engine", "Field", "KVCache", "Notification", "TransferEngine", "TransferNotify"}
-PROTOCOLS = {"__await__", "__enter__", "__exit__", "__index__", "__iter__"}
+PROTOCOLS = {
+    "__aenter__",
+    "__aexit__",
+    "__await__",
+    "__enter__",
+    "__exit__",
+    "__index__",
+    "__iter__",
+}
 Parameter = inspect.Parameter
 
 

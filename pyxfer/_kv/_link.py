@@ -1,0 +1,247 @@
+"""Starts one cache's transfers to one peer, without ever waiting for that peer's layout.
+
+While the layout is unknown, a transfer starts with no pieces. A thread reads the layout, gives
+each such transfer its pieces, and ends.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pyxfer import _native
+from pyxfer._arrays import uint64_array
+from pyxfer._errors import CancelledError, InvalidError, NotFoundError
+from pyxfer._kv import _layout, _pages
+from pyxfer._kv._pages import Selection
+from pyxfer._kv._plan import Plan
+from pyxfer._native import PENDING, ffi, lib
+from pyxfer._region import Region, torch_gpus
+from pyxfer._submit import EMPTY, READ, WRITE, Batch, Piece, Submitter, grid_batch, list_batch
+from pyxfer._threads import Daemon
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from pyxfer._options import Options
+    from pyxfer._peer import Peer
+    from pyxfer._transfer import Transfer
+
+_POLL_INTERVAL = 0.05
+_ENDLESS = 1e6  # seconds: the thread stops when the last transfer that waits for it has ended
+_ZERO = uint64_array([0], "zero")
+
+
+class _Waiter(NamedTuple):
+    handle: Any
+    selection: Selection
+    may_be_last: bool  # `more` was left to us
+    patience: float  # until when the peer may yet make its cache
+
+
+class Link:
+    """`remote` is the layout of a cache of the same engine, which needs no reading."""
+
+    def __init__(
+        self, layout: _layout.Layout, name: str, peer: Peer, remote: _layout.Layout | None = None
+    ) -> None:
+        engine, connection = peer._engine, peer._connection  # not the peer, which is our key
+        self._layout, self._name, self._connection = layout, name, connection
+        self._c_name = _native.encode(name, "name")
+        self._now = Submitter(engine, connection, refreshes=False)
+        self._later = Submitter(engine, connection, lib.PYXFER_PIECES_LATER, refreshes=False)
+        self._reader = Submitter(
+            engine, connection, lib.PYXFER_UNCOUNTED | lib.PYXFER_ALLOW_UNREGISTERED
+        )
+        self._own_plan = remote and self._plan(remote)
+        self._known: tuple[int, Plan] | None = None  # with the key of the layout's region
+        self._lock = threading.Lock()  # for changes to the next two
+        self._waiting: list[_Waiter] = []
+        self._is_served = False
+        self._has_refused = False
+
+    def move(
+        self,
+        direction: int,
+        pages: ArrayLike,
+        remote_pages: ArrayLike,
+        tokens: int | range | None,
+        layers: int | range | None,
+        options: Options,
+        regions: Iterable[Region],
+    ) -> Transfer:
+        def identity() -> Batch:
+            return self._identity(direction, remote_pages, tokens, layers)
+
+        plan, request, batch = self._current_plan(), options.get("request"), None
+        may_be_last = request is not None and "more" not in options
+        if may_be_last:
+            options["more"] = True
+        try:
+            layers = _pages.layer_range(layers, self._layout.layer_numbers)
+            if may_be_last:
+                last = plan.layers.stop if plan else self._layout.layer_numbers.stop
+                options["more"] = layers.stop < last
+            selection = self._select(direction, pages, remote_pages, tokens, layers, plan)
+            gpus = torch_gpus(regions)
+            if plan:
+                batch = selection.batch(plan)
+                transfer = self._now.submit(direction, batch, options, gpus)
+            else:
+                transfer = self._later.submit(direction, self._sample(layers), options, gpus)
+        except Exception:
+            if batch is None:  # or else its real pieces have been noted
+                self._has_refused = True
+                self._now.refused(identity, options)
+            raise
+        try:
+            if self._has_refused and request is not None:
+                self._now.make_up_for(identity(), request)
+            if not plan:
+                self._enqueue(transfer, selection, may_be_last, options.get("timeout") or 0)
+        except BaseException:
+            transfer.cancel()
+            raise
+        return transfer
+
+    def _select(
+        self,
+        direction: int,
+        pages: ArrayLike,
+        remote_pages: ArrayLike,
+        tokens: int | range | None,
+        layers: range,
+        plan: Plan | None,
+    ) -> Selection:
+        here, tokens = _pages.page_list(pages, "pages"), _pages.token_choice(tokens)
+        _pages.check_exist(here, "pages", self._layout.pages)
+        if not plan:
+            _pages.token_range(tokens, len(here) * self._layout.page_size)
+        there = _pages.page_list(remote_pages, "remote_pages")
+        return Selection(direction == WRITE, here, there, tokens, layers)
+
+    def _identity(
+        self,
+        direction: int,
+        remote_pages: ArrayLike,
+        tokens: int | range | None,
+        layers: int | range | None,
+    ) -> Batch:
+        """Stands for a call whose pieces are unknown: a byte for each layer, where no memory is."""
+        there, held = _pages.page_list(remote_pages, "remote_pages"), self._layout.layer_numbers
+        layers = _pages.layer_range(layers, held)
+        digest = hash((self._name, direction, there.tobytes(), _pages.token_choice(tokens)))
+        start = 1 << 63 | digest % (1 << 46) << 16 | layers.start - held.start
+        return list_batch(0, 0, _ZERO, uint64_array([start], "start"), len(layers))
+
+    def _sample(self, layers: range) -> Batch:
+        """A byte of each tensor, which shows the library what memory the transfer will use."""
+        first = self._layout.layer_numbers.start
+        parts = [part for number in layers for part in self._layout.layers[number - first]]
+        table = np.array([(part.region, part.offset, 0, 0, 0, 0, 1) for part in parts], np.uint64)
+        return grid_batch(table, _ZERO, _ZERO)
+
+    def _current_plan(self) -> Plan | None:
+        """The plan for the cache that the peer has now, which a restart changes."""
+        if self._own_plan:
+            return self._own_plan
+        known, info = self._known, self._find()
+        return known[1] if known and info and info.key == known[0] else None
+
+    def _find(self) -> Any:
+        info = _native.struct("pyxfer_region_info")
+        missing = lib.pyxfer_peer_find_region(self._connection.handle, self._c_name, info)
+        return None if missing else info
+
+    def _enqueue(
+        self, transfer: Transfer, selection: Selection, may_be_last: bool, timeout: float
+    ) -> None:
+        # A little before the deadline, to give the better reason.
+        patience = time.monotonic() + timeout - min(timeout / 2, 4 * _POLL_INTERVAL)
+        with self._lock:
+            self._waiting.append(_Waiter(transfer._handle, selection, may_be_last, patience))
+            is_served = self._is_served
+        if not is_served:  # the thread sets that itself, as Ctrl-C may keep it from starting
+            Daemon("pyxfer-layout").start(self._serve)
+
+    # The rest runs on the thread.
+
+    def _serve(self) -> None:
+        with self._lock:
+            if self._is_served:
+                return
+            self._is_served = True
+        pause = 0.001
+        while True:
+            with self._lock:
+                if not (count := len(self._waiting)):
+                    self._is_served = False
+                    return
+            if not self._serve_first(count):
+                time.sleep(pause)
+                pause = min(2 * pause, _POLL_INTERVAL)
+
+    def _serve_first(self, count: int) -> bool:
+        """Later ones may know of a newer cache than this finds. Returns False if some stay."""
+        asked, failure, plan = time.monotonic(), None, None
+        try:
+            plan = self._read_plan()
+        except Exception as error:
+            failure = error.with_traceback(None)
+        staying = []
+        for waiter in self._waiting[:count]:
+            if lib.pyxfer_wait(waiter.handle, 0.0) != PENDING:
+                continue
+            if plan:
+                _supply(waiter, plan)
+            elif isinstance(failure, NotFoundError) and asked < waiter.patience:
+                staying.append(waiter)
+            elif failure:
+                _fail(waiter, failure)
+        with self._lock:
+            self._waiting[:count] = staying
+        return not staying
+
+    def _read_plan(self) -> Plan:
+        self._run(EMPTY)  # this connects, and brings our copy of the peer's regions up to date
+        if not (info := self._find()):
+            raise NotFoundError(f"{self._label()} does not exist: that engine must make it first")
+        if not self._known or self._known[0] != info.key:
+            record = ffi.new("char[]", size := min(info.length, _layout.MAX_RECORD))
+            self._run((0, int(ffi.cast("uintptr_t", record)), info.key, 0, size))
+            self._known = info.key, self._plan(ffi.buffer(record)[:])
+        return self._known[1]
+
+    def _run(self, batch: Piece | Batch) -> None:
+        with self._reader.submit(READ, batch, {"timeout": _ENDLESS, "priority": "high"}) as read:
+            while not read.wait(_POLL_INTERVAL):
+                if all(lib.pyxfer_wait(one.handle, 0.0) != PENDING for one in self._waiting):
+                    raise CancelledError("no transfer waits for the layout any more")
+
+    def _plan(self, remote: _layout.Layout | bytes) -> Plan:
+        try:
+            layout = _layout.decode(remote) if isinstance(remote, bytes) else remote
+            return Plan(self._layout, layout)
+        except InvalidError as error:
+            raise InvalidError(f"{self._label()} does not fit this one: {error}") from None
+
+    def _label(self) -> str:
+        return f"the cache {self._name!r} of {self._connection.name or self._connection.address!r}"
+
+
+def _supply(waiter: _Waiter, plan: Plan) -> None:
+    try:
+        batch = waiter.selection.batch(plan)
+    except Exception as error:
+        _fail(waiter, error)
+    else:
+        is_last = waiter.may_be_last and waiter.selection.layers.stop >= plan.layers.stop
+        lib.pyxfer_supply(waiter.handle, batch.description, is_last)
+
+
+def _fail(waiter: _Waiter, error: Exception) -> None:
+    lib.pyxfer_fail(waiter.handle, _native.status_of(error), str(error).encode(errors="replace"))
