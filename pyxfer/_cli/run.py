@@ -22,6 +22,11 @@ def main(args: argparse.Namespace) -> int:
         print("pyxfer run: name a program, as in: pyxfer run -- vllm serve MODEL", file=sys.stderr)
         return 2
     path = os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": path}
+    # Once set, these name the only plugins to load. To SGLang alone, an empty one is unset.
+    for name, unset in ("SGLANG_PLUGINS", (None, "")), ("VLLM_PLUGINS", (None,)):
+        if os.environ.get(name) not in unset and "pyxfer" not in os.environ[name].split(","):
+            variables[name] = f"{os.environ[name]},pyxfer".lstrip(",")
     for number in (
         signal.SIGPIPE,
         signal.SIGXFSZ,
@@ -29,7 +34,7 @@ def main(args: argparse.Namespace) -> int:
         signal.signal(number, signal.SIG_DFL)
     try:
         # The program takes over this process, and so its signals and its exit status.
-        os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": path})
+        os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:
         print(f"pyxfer run: cannot start {command[0]!r}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as shells do

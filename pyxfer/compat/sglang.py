@@ -2,15 +2,21 @@
 
 import os
 
-from pyxfer.compat._shim import activate
+from pyxfer.compat import _sglang, _shim
 
 __all__ = ["install"]
 
+_REUSE_ENGINE = "SGLANG_HICACHE_MOONCAKE_REUSE_TE"
+
 
 def install() -> None:
-    """Make `mooncake.engine` resolve to pyxfer, if `SGLANG_PLUGINS` names this plugin.
+    """Put pyxfer under the back end, if `SGLANG_PLUGINS` names this plugin or under `pyxfer run`.
 
     SGLang calls this in each of its processes, and also when that variable is not set.
     """
     if "pyxfer" in map(str.strip, os.environ.get("SGLANG_PLUGINS", "").split(",")):
-        activate()
+        _shim.activate()
+    if _shim.is_active():
+        if not os.environ.get(_REUSE_ENGINE):
+            os.environ[_REUSE_ENGINE] = "0"  # HiCache's store can share only Mooncake's own engine
+        _sglang.install()

@@ -7,6 +7,11 @@ import sys
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
+def is_active() -> bool:
+    """Whether this process is under `pyxfer run`, or has called `activate`."""
+    return any(path.endswith(os.path.join("pyxfer", "compat", "_shim")) for path in sys.path)
+
+
 def activate() -> None:
     """Do for this process, and those that `multiprocessing` starts, what `pyxfer run` does."""
     sys.path.insert(0, FOLDER)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from pyxfer._arrays import as_numpy, uint64_array
 from pyxfer._errors import InvalidError
-from pyxfer._submit import Batch, grid_batch, list_batch
+from pyxfer._submit import Batch, Piece, grid_batch, list_batch
 
 Numbers = Sequence[int] | NDArray[np.integer[Any]]
-SizedBatch = tuple[Batch, int]  # with its bytes, on which the deadline depends
+SizedBatch = tuple[Batch | Piece, int]  # with its bytes, on which the deadline depends
 
 
 class MalformedError(ValueError):
@@ -64,6 +64,32 @@ def from_pages(local_pages: Any, remote_pages: Any, fields: Any) -> SizedBatch:
     table = np.zeros((len(rows), 7), np.uint64)  # region keys stay 0: addresses are absolute
     table[:, [1, 2, 4, 5, 6]] = rows
     return grid_batch(table, words(local), words(remote)), int(rows[:, 4].sum()) * len(local)
+
+
+def from_ranges(bases: Sequence[tuple[int, int]], ranges: Sequence[Any]) -> SizedBatch:
+    """For each local and remote base, rows of a local offset, a remote offset and a length.
+
+    Layers that hold the same pages have the same rows, and then go as a grid.
+    """
+    first, table = ranges[0], np.array(bases, np.uint64)
+    length = int(first[0, 2]) if len(first) else 0
+    if (
+        length
+        and (first[:, 2] == length).all()
+        and all(rows is first or np.array_equal(rows, first) for rows in ranges)
+    ):
+        fields = np.zeros((len(ranges), 7), np.uint64)
+        fields[:, [1, 4]], fields[:, [2, 5, 6]] = table, (1, 1, length)
+        grid = grid_batch(fields, words(first[:, 0]), words(first[:, 1]))
+        return grid, length * len(first) * len(ranges)
+    columns = np.empty((3, sum(map(len, ranges))), np.uint64)
+    start = 0
+    for (local, remote), rows in zip(table, ranges, strict=True):
+        here, there, lengths = columns[:, start : (start := start + len(rows))]
+        np.add(rows[:, 0], local, out=here)
+        np.add(rows[:, 1], remote, out=there)
+        lengths[:] = rows[:, 2]
+    return _list(*columns)
 
 
 def from_scatter(

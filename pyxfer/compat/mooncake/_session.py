@@ -9,9 +9,10 @@ import pyxfer
 from pyxfer import _native
 from pyxfer._native import SIGNAL_INTERVAL, lib
 from pyxfer._options import Options
-from pyxfer._submit import WRITE, Submitter
+from pyxfer._submit import EMPTY, WRITE, Submitter
 from pyxfer.compat import _config
 from pyxfer.compat._config import log, number, variable
+from pyxfer.compat._grants import Granted, Revoked
 from pyxfer.compat.mooncake._batches import SizedBatch
 
 SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
@@ -42,6 +43,8 @@ class Session:
         _explain_protocol(protocol, report)
         self._timeout = next(s["value"] for s in report["settings"] if s["name"] == "timeout")
         self.targets: dict[str, Target] = {}
+        # These peers free pages as soon as they have revoked, so every write must have a grant.
+        self.granting: set[str] = set()
         self._sweep_at = _SWEEP_AT
         self._flags: int = lib.PYXFER_ALLOW_UNREGISTERED
 
@@ -58,7 +61,7 @@ class Session:
             host, port = _config.split_address(session_id, needs_port=True)
             name = _config.join_address(host, self._default_port if port is None else port)
         peer = self.engine.connect(name, timeout=self.connect_timeout, wait=False)
-        return self.targets.setdefault(session_id, Target(peer, self._flags))
+        return self.targets.setdefault(str(session_id), Target(peer, self._flags))
 
     def allow_unregistered(self, allowed: bool) -> None:
         """Say whether transfers may use local memory that is in no region, as Mooncake's may."""
@@ -78,8 +81,15 @@ class Session:
                 self.targets.pop(session_id, None)
         self._sweep_at = max(2 * len(self.targets), _SWEEP_AT)
 
-    def options(self, nbytes: int) -> Options:
-        return {"timeout": min(self._timeout + nbytes * 1e-9, 1e9)} if nbytes > SMALL else {}
+    def options(self, session_id: str, direction: int, nbytes: int) -> Options:
+        options: Options = {}
+        if nbytes > SMALL:
+            options["timeout"] = min(self._timeout + nbytes * 1e-9, 1e9)
+        if isinstance(session_id, Granted):
+            options["request"] = session_id.grant
+        elif direction == WRITE and session_id in self.granting:
+            raise pyxfer.DeniedError("the peer fences its requests, and this write has no grant")
+        return options
 
     def run(
         self,
@@ -91,12 +101,29 @@ class Session:
     ) -> None:
         """Move a batch, or raise."""
         batch, nbytes = sized
-        options = self.options(nbytes)
+        options = self.options(session_id, direction, nbytes)
         if notification is not None:
             options["notify"] = notification
         if stream is not None:
             options["after"] = _native.unsigned(stream, "stream_ptr")
-        self.target(session_id).blocking.submit(direction, batch, options)
+        try:
+            self.target(session_id).blocking.submit(direction, batch, options)
+        except pyxfer.Error as error:
+            if isinstance(session_id, Granted) and self._was_revoked(session_id, error):
+                raise Revoked(str(error)) from None
+            raise
+
+    def _was_revoked(self, peer: Granted, error: pyxfer.Error) -> bool:
+        """A process that was frozen may see its deadline or a closed connection first. So ask."""
+        if not isinstance(error, pyxfer.TimedOutError | pyxfer.PeerLostError):
+            return isinstance(error, pyxfer.RevokedError)
+        options: Options = {"request": peer.grant, "timeout": self.connect_timeout}
+        try:
+            self.target(peer).blocking.submit(WRITE, EMPTY, options)
+        except pyxfer.Error as answer:
+            # If our failure is what ended the request, the answer quotes it, perhaps cut short.
+            return isinstance(answer, pyxfer.RevokedError) and str(error)[:40] not in str(answer)
+        return False
 
     def start(self, session_id: str, direction: int, sized: SizedBatch) -> pyxfer.Transfer:
         (batch, nbytes), target = sized, self.target(session_id)
@@ -107,7 +134,8 @@ class Session:
                 probe.wait(SIGNAL_INTERVAL)
             finally:
                 probe.cancel()
-        return target.asynchronous.submit(direction, batch, self.options(nbytes))
+        options = self.options(session_id, direction, nbytes)
+        return target.asynchronous.submit(direction, batch, options)
 
 
 def failed(target: str, direction: int, error: Exception) -> int:

@@ -39,9 +39,12 @@ def _one(direction: int) -> Callable[..., int]:
         """Move one piece. 0 means that it can be read at the destination; else -1."""
         try:  # the path of small transfers: keep it short
             session = self._session or self._open
-            target = session.targets.get(target_hostname) or session.target(target_hostname)
-            options = session.options(length) if length > SMALL else None
-            target.blocking.submit(direction, (0, buffer, 0, peer_buffer_address, length), options)
+            piece = 0, buffer, 0, peer_buffer_address, length
+            if length > SMALL or session.granting or type(target_hostname) is not str:
+                session.run(target_hostname, direction, (piece, length))
+            else:
+                target = session.targets.get(target_hostname) or session.target(target_hostname)
+                target.blocking.submit(direction, piece)
         except struct.error:
             raise TypeError("addresses and lengths must be from 0 to 2**64 - 1") from None
         except FAILURES as error:
@@ -275,6 +278,12 @@ class Transfers(Base):
     def transfer_check_status(self, batch_id: int, /) -> int:
         """Return 1 if the whole batch is done, 0 if pending, -1 if failed, -2 if timed out."""
         return self._status(batch_id, 0)
+
+    def batch_transfer_check_status(self, batch_ids: Numbers, /) -> list[int]:
+        """Return what `transfer_check_status` does for each, without waiting."""
+        ids = list(words(batch_ids))
+        statuses = {one: self._status(one, 0) for one in dict.fromkeys(ids)}
+        return [statuses[one] for one in ids]
 
     def get_batch_transfer_status(self, batch_ids: Numbers, /) -> int:
         """Wait until every one has ended. Return 0 if all succeeded, or else -1."""
