@@ -2,11 +2,13 @@
 
     vllm_pd.py MODEL_DIR [KV_CONNECTOR_MODULE_PATH]
 
-It passes if the text equals that of one server, and the decoder counted KV cache from outside.
+It passes if the text equals that of one server, and the decoder counted KV cache from outside. Then
+come 50 requests at once, of which a third are aborted, and every block must be free at the end.
 vLLM listens on every interface, so start this through run.sh, which isolates it.
 """
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -16,11 +18,13 @@ import sys
 import tempfile
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
+from processes import eventually
 
-PREFILL, DECODE = 8100, 8200
+PREFILL, DECODE, BOOTSTRAP = 8100, 8200, "http://127.0.0.1:8998"
 # vLLM's connector asks torch for the accelerator's index, which raises on a build for the CPU.
 SITECUSTOMIZE = "import torch\ntorch.accelerator.current_device_index = lambda: 0\n"
 ENVIRONMENT = {
@@ -88,34 +92,94 @@ def wait_until_healthy(process, port):
     raise RuntimeError(f"the server on port {port} did not start")
 
 
-def complete(port, prompt, count, **transfer):
+def post(port, prompt, count, **transfer):
+    """Return the connection. Closing it aborts the request."""
     body = {"model": "m", "prompt": prompt, "max_tokens": count, "temperature": 0}
     if transfer:
         body["kv_transfer_params"] = transfer
-    reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=90)
-    reply.raise_for_status()
-    return reply.json()["choices"][0]["text"]
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+    headers = {"Content-Type": "application/json"}
+    connection.request("POST", "/v1/completions", json.dumps(body), headers)
+    return connection
+
+
+def text(connection):
+    with contextlib.closing(connection):
+        reply = connection.getresponse()
+        assert reply.status == 200, reply.read()
+        return json.load(reply)["choices"][0]["text"]
+
+
+def metric(port, name):
+    page = requests.get(f"http://127.0.0.1:{port}/metrics", timeout=60).text
+    values = re.findall(rf"^vllm:{name}\{{\S* (\S+)", page, re.MULTILINE)
+    assert values, f"there is no metric {name}"
+    return sum(map(float, values))
+
+
+class Request:
+    """What a router does with one."""
+
+    def __init__(self, word, filler, count):
+        self.prompt = f"The password is {word}. " + "Nothing else happened that day. " * filler
+        self.prompt += "Question: what is the password? Answer: The password is"
+        self.count, self.id = count, str(uuid.uuid4())
+
+    def prefill(self):
+        text(post(PREFILL, self.prompt, 1, do_remote_decode=True, transfer_id=self.id))
+
+    def decode(self):
+        where = {"remote_engine_id": "kv_producer", "remote_bootstrap_addr": BOOTSTRAP}
+        self.connection = post(
+            DECODE, self.prompt, self.count, do_remote_prefill=True, transfer_id=self.id, **where
+        )
+
+    def alone(self):
+        return text(post(PREFILL, self.prompt, self.count))
 
 
 def check():
-    for word, filler in (("walnut", 5), ("giraffe", 40)):
-        prompt = f"The password is {word}. " + "Nothing else happened that day. " * filler
-        prompt += "Question: what is the password? Answer: The password is"
-        request = {"transfer_id": str(uuid.uuid4())}
-        complete(PREFILL, prompt, 1, do_remote_decode=True, do_remote_prefill=False, **request)
-        request["remote_engine_id"] = "kv_producer"
-        request["remote_bootstrap_addr"] = "http://127.0.0.1:8998"
-        got = complete(
-            DECODE, prompt, 12, do_remote_decode=False, do_remote_prefill=True, **request
-        )
-        wanted = complete(PREFILL, prompt, 12)
+    for request in Request("walnut", 5, 12), Request("giraffe", 40, 12):
+        request.prefill()
+        request.decode()
+        got, wanted = text(request.connection), request.alone()
         print(f"  two servers {got!r}, one server {wanted!r}", flush=True)
         assert got == wanted
-    metrics = requests.get(f"http://127.0.0.1:{DECODE}/metrics", timeout=10).text
-    pattern = r"^vllm:external_prefix_cache_hits_total\S* (\S+)"
-    hits = sum(map(float, re.findall(pattern, metrics, re.MULTILINE)))
+    hits = metric(DECODE, "external_prefix_cache_hits_total")
     print(f"  the decoder took {hits:.0f} tokens from the prefiller")
     assert hits > 0
+
+
+def check_aborts(prefill_group):
+    """Half of the aborts come while the prefill server is frozen, and half as it writes."""
+    everyone = [Request(1009 + 173 * n, 20 if n % 10 == 0 else 1, 5) for n in range(50)]
+    early, late = everyone[0::6], everyone[3::6]
+    kept = [request for request in everyone if request not in early + late]
+    for request in everyone:
+        request.decode()
+    eventually(lambda: metric(DECODE, "num_requests_waiting") == 50, "the decoder to have all")
+
+    os.killpg(prefill_group, signal.SIGSTOP)
+    before = metric(DECODE, "kv_cache_usage_perc")
+    for request in early:
+        request.connection.close()
+    eventually(lambda: metric(DECODE, "kv_cache_usage_perc") < before, "free blocks")
+    os.killpg(prefill_group, signal.SIGCONT)
+
+    def prefill(request):
+        request.prefill()
+        if request in late:
+            request.connection.close()
+
+    with ThreadPoolExecutor(len(everyone)) as pool:
+        list(pool.map(prefill, everyone))
+        got = [text(request.connection) for request in kept]
+        wanted = list(pool.map(Request.alone, kept))
+    assert got == wanted, [pair for pair in zip(got, wanted, strict=True) if len({*pair}) > 1]
+    assert len({*wanted}) > len(kept) // 2, f"the texts would not show a mix-up: {wanted}"
+    for port in PREFILL, DECODE:
+        eventually(lambda port=port: not metric(port, "kv_cache_usage_perc"), f"blocks at {port}")
+    print(f"  {len(kept)} texts are right, {len(early + late)} were aborted, all blocks are free")
 
 
 def main():
@@ -130,6 +194,8 @@ def main():
                 wait_until_healthy(prefill, PREFILL)
                 wait_until_healthy(decode, DECODE)
                 check()
+                check_aborts(prefill.pid)
+            assert not [log for log in work.glob("*.log") if "not fenced" in log.read_text()]
         except Exception:
             for log in work.glob("*.log"):
                 print(f"--- the end of {log.name}\n{log.read_text()[-30_000:]}")

@@ -72,12 +72,8 @@ def from_ranges(bases: Sequence[tuple[int, int]], ranges: Sequence[Any]) -> Size
     Layers that hold the same pages have the same rows, and then go as a grid.
     """
     first, table = ranges[0], np.array(bases, np.uint64)
-    length = int(first[0, 2]) if len(first) else 0
-    if (
-        length
-        and (first[:, 2] == length).all()
-        and all(rows is first or np.array_equal(rows, first) for rows in ranges)
-    ):
+    if _is_grid(ranges):
+        length = int(first[0, 2])
         fields = np.zeros((len(ranges), 7), np.uint64)
         fields[:, [1, 4]], fields[:, [2, 5, 6]] = table, (1, 1, length)
         grid = grid_batch(fields, words(first[:, 0]), words(first[:, 1]))
@@ -90,6 +86,12 @@ def from_ranges(bases: Sequence[tuple[int, int]], ranges: Sequence[Any]) -> Size
         np.add(rows[:, 1], remote, out=there)
         lengths[:] = rows[:, 2]
     return _list(*columns)
+
+
+def _is_grid(ranges: Sequence[Any]) -> bool:
+    first = ranges[0]
+    is_even = len(first) and first[0, 2] and (first[:, 2] == first[0, 2]).all()
+    return bool(is_even) and all(rows is first or np.array_equal(rows, first) for rows in ranges)
 
 
 def from_scatter(
