@@ -45,3 +45,10 @@ def test_a_real_models_tokens_match_on_a_gpu(transport):
 def test_weights_reach_every_worker():
     printed = run(ROOT / "examples/weight_sync.py", "--workers", "2", "--steps", "2")
     assert printed.count("2 of 2 answer as the trainer does") == 2
+
+
+def test_a_service_outlives_its_clients_and_its_worker(transport):
+    printed = run(ROOT / "examples/service.py", transport=transport)
+    answered, hung_up, refused, repeated = map(int, re.findall(r"\d+", printed)[:4])
+    assert answered >= 36 and hung_up and refused >= 4 and repeated
+    assert "64 of 64 pages are free" in printed

@@ -90,7 +90,7 @@ static void explain(struct error *told, struct request_id request, pyxfer_status
 {
     bool has_cause = status && status != PYXFER_REVOKED;
     error_set(told, PYXFER_REVOKED, "the receiver has %s request %s%s%s",
-              status ? "withdrawn" : "already had all of", request_label(request).text,
+              status ? "revoked" : "already had all of", request_label(request).text,
               has_cause ? ": " : "", has_cause ? message : "");
 }
 
@@ -470,7 +470,7 @@ static void rts_finish(struct rts *rts)
     end_if_complete(arrival);
 }
 
-/* A one-sided write cannot be checked as it lands, so it gets no grant before this. */
+/* A one-sided write cannot be checked as it arrives, so it gets no grant before this. */
 static void judge(struct rts *rts, struct bytes destination, bool is_read)
 {
     struct coverage *coverage = rts->arrival->coverage;

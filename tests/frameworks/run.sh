@@ -9,6 +9,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 root=$here/../..
 CLIENTS=${CLIENTS:-$root/build/clients}
 MOONCAKE=mooncake-transfer-engine-non-cuda
+COMMIT=$(sed -n 's/^COMMIT = "\(.*\)"$/\1/p' "$root/tests/release.py")
 
 pip() { "$venv/bin/pip" --quiet --disable-pip-version-check "$@"; }
 
@@ -47,9 +48,22 @@ check_sglang() {
         done
         check "plugin, $mooncake Mooncake" SGLANG_PLUGINS=pyxfer python "$here/sglang_pd.py"
     done
+    check "HiCache" pyxfer run -- python "$here/sglang_hicache.py"
+    for transport in tcp shm; do
+        check "late writes, pyxfer run, $transport" PYXFER_TRANSPORTS=$transport \
+            pyxfer run -- python "$here/sglang_late_write.py"
+    done
+    check "late writes, plugin" SGLANG_PLUGINS=pyxfer \
+        python "$here/sglang_late_write.py" frozen-in-mid-write
 }
 
 check_vllm() {
+    for transport in tcp shm; do
+        check "late writes, pyxfer run, $transport" PYXFER_TRANSPORTS=$transport \
+            MODEL="$venv/model" pyxfer run -- python "$here/vllm_late_write.py"
+    done
+    check "late writes, connector module" MODEL="$venv/model" CONNECTOR=pyxfer.compat.vllm \
+        python "$here/vllm_late_write.py" abort sibling-fails
     for transport in tcp shm; do
         check "pyxfer run, $transport" PYXFER_TRANSPORTS=$transport \
             pyxfer run -- python "$here/vllm_pd.py" "$venv/model"
@@ -71,6 +85,8 @@ for client; do
         touch "$venv/ready"
     fi
     pip install "$root"
+    export RELEASED="$CLIENTS/released"
+    [ -d "$RELEASED" ] || pip install --no-deps --target "$RELEASED" "git+file://$root@$COMMIT"
     "check_$client"
 done
 echo "All passed."
