@@ -13,7 +13,7 @@ from pyxfer import _memory, _native
 from pyxfer._connection import Connection
 from pyxfer._core import Core
 from pyxfer._errors import InvalidError, InvalidTypeError
-from pyxfer._native import ffi, lib, unsigned
+from pyxfer._native import lib, unsigned
 from pyxfer._notifications import Notification
 from pyxfer._options import RequestId
 from pyxfer._peer import Peer

@@ -190,9 +190,9 @@ class Submitter:
     def refused(self, destination: Callable[[], Piece | Batch] | None, options: Options) -> None:
         """Keep the request of a call that has raised here from succeeding without that call.
 
-        Later transfers make up for it by naming the remote bytes that `destination` gives. If that is
-        None or raises, none can. The library notes any submission that fails, as this one does for
-        its direction.
+        Later transfers make up for it by naming the remote bytes that `destination` gives. If that
+        is None or raises, none can. The library notes any submission that fails, as this one does
+        for its direction.
         """
         if options.get("request") is None or not options.get("more"):
             return

@@ -19,7 +19,8 @@ async def is_waiting(task):
 def test_connecting_and_asking_leave_the_loop_free(engine, node):
     async def main():
         node.freeze()
-        assert await is_waiting(connecting := asyncio.create_task(engine.connect_async(node.address)))
+        connecting = asyncio.create_task(engine.connect_async(node.address))
+        assert await is_waiting(connecting)
         node.thaw()
         peer = await connecting
         assert peer.connected
@@ -59,7 +60,8 @@ def test_a_slow_store_leaves_the_loop_free(make_engine):
 
     async def main():
         answers.clear()
-        assert await is_waiting(connecting := asyncio.create_task(a.connect_async("b")))
+        connecting = asyncio.create_task(a.connect_async("b"))
+        assert await is_waiting(connecting)
         answers.set()
         peer = await connecting
         with pytest.raises(pyxfer.NotFoundError):

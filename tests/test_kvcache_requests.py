@@ -390,7 +390,7 @@ def test_copies_that_cannot_be_made(make_engine, engine):
         first.send(second, [0], [0])
     with pytest.raises(pyxfer.InvalidError, match="this cache's engine"):
         first.send(cache(make_engine(), pool()), [0], [0])
-    with pytest.raises(pyxfer.InvalidError, match="'wide' .* does not fit"):
+    with pytest.raises(pyxfer.InvalidError, match=r"'wide' .* does not fit"):
         first.send(cache(engine, pool(dim=16), name="wide"), [0], [0])
     second.close()
     with pytest.raises(pyxfer.ClosedError):

@@ -92,9 +92,9 @@ def test_an_address_outside_every_region_moves_nothing(engine, target):
     pool, source = np.zeros(2 * PAGE, np.uint8), pattern(2 * PAGE, 1)
     here, there = engine.register(source[:PAGE]).address, target.register(pool[:PAGE]).address
     peer = engine.connect(target.address)
-    with pytest.raises(pyxfer.OutOfRangeError, match="piece 1: .* in no local region"):
+    with pytest.raises(pyxfer.OutOfRangeError, match=r"piece 1: .* in no local region"):
         peer.write(None, None, [here, here + PAGE], [there, there], 8)
-    with pytest.raises(pyxfer.OutOfRangeError, match="piece 1: .* that the peer has opened"):
+    with pytest.raises(pyxfer.OutOfRangeError, match=r"piece 1: .* that the peer has opened"):
         peer.write(None, None, [here, here], [there, there + PAGE], 8).wait()
     with pytest.raises(pyxfer.InvalidTypeError, match="give addresses"):
         peer.write(None, None)

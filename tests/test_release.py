@@ -265,7 +265,7 @@ def test_an_arrival_with_pages_refuses_a_released_sender_by_name(engine, old, st
     arrival = ours.expect(7, pages=[1])
     if starts == "after":
         old.call(start)
-    with pytest.raises(pyxfer.RefusedError, match="'old' runs a release .* with pages"):
+    with pytest.raises(pyxfer.RefusedError, match=r"'old' runs a release .* with pages"):
         arrival.wait()
     assert not memory.any()
 

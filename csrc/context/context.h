@@ -20,7 +20,7 @@ struct context {
     struct devices *devices;
     uint64_t generation;
     char name[NAME_SIZE], address[MAX_ADDRESS_TEXT];
-    char local_address[MAX_ADDRESS_TEXT]; /* where this process reaches it */
+    char local_address[MAX_ADDRESS_TEXT];         /* where this process reaches it */
     struct transport *transports[MAX_TRANSPORTS]; /* NULL where `absences` says why */
     struct error absences[MAX_TRANSPORTS];
 

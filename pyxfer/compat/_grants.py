@@ -1,7 +1,7 @@
 """Requests under Mooncake's calls, which have no argument for a request id.
 
 The decoder opens a `Grant`, and sends its id along with the pages. The prefill worker puts the id
-on the decoder's name, as a `Granted`, which the frameworks hand down to every write for those pages.
+on the decoder's name, as a `Granted`, which the frameworks hand down to those pages' writes.
 """
 
 import functools

@@ -3,7 +3,7 @@
     vllm_late_write.py [SCENARIO...]
 
 It drives vLLM's own scheduler and connector: a TP1 decoder and two TP2 prefill workers. $MODEL is a
-folder with a Llama config.json. $CONNECTOR is a `kv_connector_module_path`. Start it through run.sh.
+folder with a Llama config.json. $CONNECTOR is a `kv_connector_module_path`. Start it by run.sh.
 """
 
 # ruff: noqa: E402

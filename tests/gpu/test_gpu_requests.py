@@ -91,7 +91,11 @@ def test_a_group_outlives_another_over_the_same_bytes(nodes, transport, verb):
 @pytest.mark.parametrize("access", [None, "read"])
 def test_pages_go_to_a_host_pool_and_come_back(make_node, access):
     def offload(here):
-        memory, gpu, stream = np.zeros((1, 64, PAGE), np.uint8), here.caches["gpu"], here.gpu.stream()
+        memory, gpu, stream = (
+            np.zeros((1, 64, PAGE), np.uint8),
+            here.caches["gpu"],
+            here.gpu.stream(),
+        )
         host = pyxfer.KVCache(here.engine, memory, axes="page dim", name="host", access=access)
         produce = here.gpu.fill_later(stream, here.at, PAGE, 7)
         transfer = gpu.send(host, [0, 5], [40, 3], after=stream.value)

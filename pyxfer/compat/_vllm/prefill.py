@@ -24,7 +24,7 @@ class Sender(Overrides):
     async def _build_transfer_params(
         self, ready_reqs: list[tuple[str, Any]], agent_meta: Any, *regions: Any
     ) -> Any:
-        """vLLM would write all that this returns in one call. So send what has a grant from here."""
+        """vLLM would write all that this returns in one call. So granted ones go from here."""
         granted, plain = [], []
         for key, meta in ready_reqs:
             if (grant := grant_of(key)) and stand_in(self):
