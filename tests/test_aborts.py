@@ -101,7 +101,7 @@ def test_a_revoke_between_parts_fails_those_sent_together(receiver, send, reques
 def test_a_sender_that_starts_after_the_end_hears_of_it(receiver, send, pool, end):
     arrival = receiver.expect("a", timeout=LONG if end == "revoked" else 0.01)
     arrival.revoke() if end == "revoked" else eventually(arrival.done)
-    fails(send(2, "a"), pyxfer.RevokedError, "timed out" if end != "revoked" else "withdrawn")
+    fails(send(2, "a"), pyxfer.RevokedError, "timed out" if end != "revoked" else "has revoked")
     assert not pool.any()
 
 

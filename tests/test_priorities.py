@@ -34,7 +34,8 @@ def calls(engine, target):
 def test_each_spelling_sets_its_flag(calls, target, monkeypatch):
     def fill(options, *arguments, real=_submit.fill, **keywords):
         kept = real(options, *arguments, **keywords)
-        flags.append(options.flags)
+        if options.flags & lib.PYXFER_HAS_REQUEST:  # and so not a cache's read of a layout
+            flags.append(options.flags & ~lib.PYXFER_PIECES_LATER)
         return kept
 
     flags = []

@@ -207,10 +207,10 @@ class Membership(Directory):
 
     def _refresh(self, connection: Connection, timeout: float | None) -> float | None:
         """Before a transfer reconnects, see whether its peer has moved. Return the time left."""
+        looked_up, connection.looked_up = connection.looked_up, -math.inf
         if connection.connected or self._closed:
             return timeout
         started, wait = time.monotonic(), self._lookup_wait(timeout, _LOOKUP_WAIT)
-        looked_up, connection.looked_up = connection.looked_up, -math.inf
         if started > looked_up + _LOOKUP_WAIT:
             lookup = self._lookups.get(connection)
             if not lookup or lookup.done:
