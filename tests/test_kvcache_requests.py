@@ -1,6 +1,7 @@
 """KVCache under a server: arrivals by coverage, calls that never block, stages and shared bytes."""
 
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -185,6 +186,53 @@ def test_a_refused_layer_is_repeated_or_fails_the_request(
             operation.wait()
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"remote_pages": [99]},
+        {"remote_pages": [2.5]},
+        {"remote_pages": [2, 3]},
+        {"tokens": 10_000},
+        {"layers": range(9)},
+        {"layers": 9},
+    ],
+    ids=str,
+)
+def test_a_corrected_call_makes_up_for_a_mistaken_one(pair, mistake):
+    a, b, peer = pair
+    ours, arrival = cache(a, pool(seed=1)), cache(b, pool()).expect(7)
+    learn(ours, peer, "known")
+    right = {"pages": [1], "remote_pages": [2], "request": 7}
+    with pytest.raises(pyxfer.InvalidError):
+        ours.send(peer, **right | {"layers": 0} | mistake)
+    assert all(ours.send(peer, layers=layer, **right).wait() for layer in range(2))
+    assert arrival.wait()
+
+
+def test_a_last_call_makes_up_for_a_refused_one_however_fast_it_is(pair, monkeypatch):
+    def slowly(*arguments, real=pyxfer._submit.Submitter.make_up_for):
+        peer.ping().wait(), peer.ping().wait(), peer.ping().wait()
+        real(*arguments)
+
+    a, b, peer = pair
+    ours, arrival = cache(a, pool(seed=1)), cache(b, pool()).expect(7)
+    learn(ours, peer, "known")
+    with pytest.raises(pyxfer.InvalidError):
+        ours.send(peer, [99], [2], layers=0, request=7)
+    monkeypatch.setattr(pyxfer._submit.Submitter, "make_up_for", slowly)
+    assert ours.send(peer, [1], [2], request=7).wait() and arrival.wait()
+
+
+def test_a_finished_sender_can_use_a_number_again_after_a_revoke(pair):
+    a, b, peer = pair
+    ours, theirs = cache(a, pool(seed=1)), cache(b, pool())
+    arrival = theirs.expect(7, pages=[2, 3])
+    assert ours.send(peer, [1], [2], request=7).wait() and arrival.revoke()
+    early = ours.send(peer, [1], [4], request=7)
+    peer.ping().wait()
+    assert theirs.expect(7, pages=[4]).wait() and early.wait()
+
+
 @either_layout
 def test_another_chunk_does_not_make_up_for_a_refused_one(pair, layout):
     a, b, peer = pair
@@ -234,6 +282,22 @@ def test_calls_return_while_the_peer_is_frozen(transport, make_engine, node, ver
     wanted[to][:, :, 1 + to] = wanted[not to][:, :, 2 - to]
     np.testing.assert_array_equal([memory, node.call(lambda here: here.pool)], wanted)
     eventually(lambda: not has_layout_thread())
+
+
+def test_calls_that_end_while_the_peer_is_frozen_are_let_go(make_engine, node):
+    engine = make_engine(peer_timeout=LONG)
+    ours, peer = cache(engine, pool()), engine.connect(node.address)
+    node.freeze()
+    transfer = ours.send(peer, [0], [0])
+    first = weakref.ref(transfer._handle)
+
+    def keep_one_waiting():
+        nonlocal transfer
+        earlier, transfer = transfer, ours.send(peer, [0], [0])
+        earlier.cancel()
+        return first() is None
+
+    eventually(keep_one_waiting)
 
 
 @pytest.mark.parametrize("end", ["cancel", "abort", "cache", "peer", "engine"])

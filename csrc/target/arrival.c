@@ -153,7 +153,7 @@ static void end(struct arrival *arrival, const struct error *why)
         }
         if (rts->state == RTS_OWES_DESTINATION)
             refuse(rts->session, rts->id, &told);
-        else if (why)
+        else if (why && rts->more)
             remember_cut_off(rts, why);
         rts_free(rts);
     }

@@ -6,6 +6,7 @@ each such transfer its pieces, and ends.
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Iterable
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from pyxfer._transfer import Transfer
 
 _POLL_INTERVAL = 0.05
-_ENDLESS = 1e6  # seconds: the thread stops when the last transfer that waits for it has ended
+_ENDLESS = 1e6  # seconds: a read stops when the transfers that it was started for have ended
 _ZERO = uint64_array([0], "zero")
 
 
@@ -74,69 +75,66 @@ class Link:
         options: Options,
         regions: Iterable[Region],
     ) -> Transfer:
-        def identity() -> Batch:
-            return self._identity(direction, remote_pages, tokens, layers)
-
-        plan, request, batch = self._current_plan(), options.get("request"), None
+        plan, request = self._current_plan(), options.get("request")
         may_be_last = request is not None and "more" not in options
         if may_be_last:
             options["more"] = True
+        # A later call makes up for one that raises if it has the same destination. Where that was
+        # the mistake, any will do.
+        anywhere = self._name_of(direction)
+        owed: int | None = anywhere
         try:
             layers = _pages.layer_range(layers, self._layout.layer_numbers)
             if may_be_last:
                 last = plan.layers.stop if plan else self._layout.layer_numbers.stop
                 options["more"] = layers.stop < last
-            selection = self._select(direction, pages, remote_pages, tokens, layers, plan)
-            gpus = torch_gpus(regions)
-            if plan:
-                batch = selection.batch(plan)
+            there = _pages.page_list(remote_pages, "remote_pages")
+            tokens = _pages.token_choice(tokens)
+            owed = destination = self._name_of(direction, there.tobytes(), tokens)
+            here, gpus = _pages.page_list(pages, "pages"), torch_gpus(regions)
+            _pages.check_exist(here, "pages", self._layout.pages)
+
+            owed = anywhere
+            selection = Selection(direction == WRITE, here, there, tokens, layers)
+            batch = plan and selection.batch(plan)
+            if not plan:
+                _pages.token_range(tokens, len(here) * self._layout.page_size)
+
+            makes_up = self._has_refused and request is not None
+            is_held = makes_up and not options.get("more")  # or it could commit before it has
+            if batch and not is_held:
+                owed = None  # the library notes its real pieces
                 transfer = self._now.submit(direction, batch, options, gpus)
             else:
+                owed = destination
                 transfer = self._later.submit(direction, self._sample(layers), options, gpus)
         except Exception:
-            if batch is None:  # or else its real pieces have been noted
+            if owed:
                 self._has_refused = True
-                self._now.refused(identity, options)
+                self._now.refused(functools.partial(self._stand_in, [owed], layers), options)
             raise
         try:
-            if self._has_refused and request is not None:
-                self._now.make_up_for(identity(), request)
-            if not plan:
+            if makes_up and request is not None:
+                self._now.make_up_for(self._stand_in([destination, anywhere], layers), request)
+            if not batch:
                 self._enqueue(transfer, selection, may_be_last, options.get("timeout") or 0)
+            elif is_held:
+                lib.pyxfer_supply(transfer._handle, batch.description, False)
         except BaseException:
             transfer.cancel()
             raise
         return transfer
 
-    def _select(
-        self,
-        direction: int,
-        pages: ArrayLike,
-        remote_pages: ArrayLike,
-        tokens: int | range | None,
-        layers: range,
-        plan: Plan | None,
-    ) -> Selection:
-        here, tokens = _pages.page_list(pages, "pages"), _pages.token_choice(tokens)
-        _pages.check_exist(here, "pages", self._layout.pages)
-        if not plan:
-            _pages.token_range(tokens, len(here) * self._layout.page_size)
-        there = _pages.page_list(remote_pages, "remote_pages")
-        return Selection(direction == WRITE, here, there, tokens, layers)
+    def _name_of(self, *destination: object) -> int:
+        """An address where no memory is."""
+        return 1 << 63 | hash((self._name, *destination)) % (1 << 46) << 16
 
-    def _identity(
-        self,
-        direction: int,
-        remote_pages: ArrayLike,
-        tokens: int | range | None,
-        layers: int | range | None,
-    ) -> Batch:
-        """Stands for a call whose pieces are unknown: a byte for each layer, where no memory is."""
-        there, held = _pages.page_list(remote_pages, "remote_pages"), self._layout.layer_numbers
-        layers = _pages.layer_range(layers, held)
-        digest = hash((self._name, direction, there.tobytes(), _pages.token_choice(tokens)))
-        start = 1 << 63 | digest % (1 << 46) << 16 | layers.start - held.start
-        return list_batch(0, 0, _ZERO, uint64_array([start], "start"), len(layers))
+    def _stand_in(self, names: list[int], layers: int | range | None) -> Batch:
+        """Stands for a call whose pieces are unknown: for each name, a byte for each layer."""
+        held = self._layout.layer_numbers
+        layers = _pages.layers_among(layers, held)
+        starts = uint64_array([name + layers.start - held.start for name in names], "starts")
+        return list_batch(0, 0, starts, starts, len(layers))
 
     def _sample(self, layers: range) -> Batch:
         """A byte of each tensor, which shows the library what memory the transfer will use."""
@@ -187,13 +185,13 @@ class Link:
 
     def _serve_first(self, count: int) -> bool:
         """Later ones may know of a newer cache than this finds. Returns False if some stay."""
-        asked, failure, plan = time.monotonic(), None, None
+        asked, failure, plan, waiters = time.monotonic(), None, None, self._waiting[:count]
         try:
-            plan = self._read_plan()
+            plan = self._read_plan(waiters)
         except Exception as error:
             failure = error.with_traceback(None)
         staying = []
-        for waiter in self._waiting[:count]:
+        for waiter in waiters:
             if lib.pyxfer_wait(waiter.handle, 0.0) != PENDING:
                 continue
             if plan:
@@ -206,20 +204,20 @@ class Link:
             self._waiting[:count] = staying
         return not staying
 
-    def _read_plan(self) -> Plan:
-        self._run(EMPTY)  # this connects, and brings our copy of the peer's regions up to date
+    def _read_plan(self, waiters: list[_Waiter]) -> Plan:
+        self._run(EMPTY, waiters)  # this connects, and updates our copy of the peer's regions
         if not (info := self._find()):
             raise NotFoundError(f"{self._label()} does not exist: that engine must make it first")
         if not self._known or self._known[0] != info.key:
             record = ffi.new("char[]", size := min(info.length, _layout.MAX_RECORD))
-            self._run((0, int(ffi.cast("uintptr_t", record)), info.key, 0, size))
+            self._run((0, int(ffi.cast("uintptr_t", record)), info.key, 0, size), waiters)
             self._known = info.key, self._plan(ffi.buffer(record)[:])
         return self._known[1]
 
-    def _run(self, batch: Piece | Batch) -> None:
+    def _run(self, batch: Piece | Batch, waiters: list[_Waiter]) -> None:
         with self._reader.submit(READ, batch, {"timeout": _ENDLESS, "priority": "high"}) as read:
             while not read.wait(_POLL_INTERVAL):
-                if all(lib.pyxfer_wait(one.handle, 0.0) != PENDING for one in self._waiting):
+                if all(lib.pyxfer_wait(one.handle, 0.0) != PENDING for one in waiters):
                     raise CancelledError("no transfer waits for the layout any more")
 
     def _plan(self, remote: _layout.Layout | bytes) -> Plan:

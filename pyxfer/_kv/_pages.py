@@ -64,11 +64,20 @@ def _number(value: Any, what: str) -> int:
     return unsigned(value, what)
 
 
+def _layer_choice(layers: int | range | None, held: range) -> range:
+    if layers is None or isinstance(layers, range):
+        return held if layers is None else layers
+    return range(layer := _number(layers, "layers"), layer + 1)
+
+
+def layers_among(layers: int | range | None, held: range) -> range:
+    """Those that a call names and that exist, even if it names others too."""
+    layers = _layer_choice(layers, held)
+    return range(max(layers.start, held.start), min(layers.stop, held.stop))
+
+
 def layer_range(layers: int | range | None, held: range) -> range:
-    if layers is None:
-        return held
-    if not isinstance(layers, range):
-        layers = range(layer := _number(layers, "layers"), layer + 1)
+    layers = _layer_choice(layers, held)
     if layers.step != 1 or not held.start <= layers.start < layers.stop <= held.stop:
         hint = ", as they are numbered in the whole model" if held.start else ""
         raise OutOfRangeError(f"layers is {layers}, but must be consecutive ones in {held}{hint}")

@@ -15,7 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace as NS
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import processes
@@ -287,11 +287,11 @@ def no_hold(stack, port):
     check_aftermath([prefill], [decode])
 
 
-def room_reused_meanwhile(stack, port):
+def room_reused_meanwhile(method, stack, port):
     """The stalled write belongs to the first request, though its room has a grant again."""
     (prefill,), (decode,) = start(stack, port, EQUAL)
     begin([prefill], [decode], 0)
-    stall(prefill, "send_kvcache")
+    stall(prefill, method)
     decode.abort()
     assert decode.release() == "drained"
     decode.receive(1)
@@ -299,6 +299,11 @@ def room_reused_meanwhile(stack, port):
     assert prefill.end() == KVPoll.Failed
     time.sleep(SETTLE)
     assert not decode.written() and decode.is_waiting()
+
+
+def aux_by_zeromq(scenario, stack, port):
+    stack.enter_context(patch.dict(os.environ, SGLANG_MOONCAKE_SEND_AUX_TCP="1"))
+    scenario("send_aux", stack, port)
 
 
 def sibling_fails(stack, port):
@@ -346,7 +351,9 @@ SCENARIOS = {
     "frozen-past-the-deadline": partial(frozen_in_mid_write, DEADLINE + 1),
     "page-move": page_move,
     "no-hold": no_hold,
-    "room-reused-meanwhile": room_reused_meanwhile,
+    "room-reused-meanwhile": partial(room_reused_meanwhile, "send_kvcache"),
+    "zeromq-aux-frozen": partial(aux_by_zeromq, partial(frozen_before, EQUAL)),
+    "zeromq-aux-room-reused": partial(aux_by_zeromq, room_reused_meanwhile),
     "sibling-fails": sibling_fails,
     "dead-decoder": dead_decoder,
     "released-prefill": partial(unfenced, (0, 1), released="Prefill"),

@@ -32,8 +32,8 @@ class _Watched:
 
 class Manager(Overrides):
     USES = """_mark_aborted_by_decode _maybe_ack_drained_abort _peers _pop_staging_outstanding
-        _send_records engine init_engine note_abort_ack request_status send_record
-        supported_versions transport"""
+        _send_records decode_kv_args_table dst_aux_item_lens engine init_engine note_abort_ack
+        request_status send_record supported_versions transport"""
 
     def register_to_bootstrap(self) -> None:
         self.init_engine()  # SGLang gets to it only afterwards
@@ -86,6 +86,19 @@ class Manager(Overrides):
         collector.copies = []
         failed = self.theirs.send_kvcache_slice(collector, *arguments, **keywords)
         return failed or self._transfer_copies(mooncake_session_id, collector.copies)
+
+    def send_aux_tcp(self, req: Any, prefill_aux_index: int, dst_aux_ptrs: list[int]) -> Any:
+        """SGLang can send these rows over ZeroMQ, to avoid a fault of Mooncake's. No grant would
+        cover them there."""
+        decoder, engine = req.mooncake_session_id, stand_in(self)
+        if not (engine and isinstance(decoder, Granted)):
+            return self.theirs.send_aux_tcp(req, prefill_aux_index, dst_aux_ptrs)
+        lengths = self.kv_args.aux_item_lens[: len(dst_aux_ptrs)]
+        strides = self.decode_kv_args_table[decoder].dst_aux_item_lens or lengths
+        rows = list(zip(self.kv_args.aux_data_ptrs, lengths, dst_aux_ptrs, strides, strict=False))
+        here = [base + length * prefill_aux_index for base, length, _, _ in rows]
+        there = [base + stride * req.dst_aux_index for _, _, base, stride in rows]
+        return engine.batch_transfer_sync_write(decoder, here, there, lengths)
 
     def _transfer_copies(self, mooncake_session_id: str, copies: list[Any]) -> Any:
         """SGLang's own would lose the grant, and make a Python number of every address."""
