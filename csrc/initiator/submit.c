@@ -215,8 +215,9 @@ pyxfer_status transfer_submit(struct pyxfer_peer *peer, bool writes, struct batc
         domain_lock(&peer->domain);
         status = admit(transfer, error);
         is_alone = peer->unfinished == 1;
+        /* Where sending takes a system call, a worker can send several transfers in one. */
         if (!status && !follows_device && (options->wait != 0 || batch->bytes <= INLINE_BYTES))
-            borrowed = task_borrow_woken(&peer->domain);
+            borrowed = task_borrow_woken(&peer->domain, !is_alone && options->wait == 0);
         domain_unlock(&peer->domain);
     }
     if (status) {

@@ -124,10 +124,10 @@ static bool suits_caller(const struct task *task)
     return task->is_placed && !task_is(task, TASK_CLOSING);
 }
 
-struct task *task_borrow_woken(struct domain *domain)
+struct task *task_borrow_woken(struct domain *domain, bool only_quick)
 {
     LIST_EACH (task, &domain->woken_tasks, struct task, node)
-        if (suits_caller(task)) {
+        if (suits_caller(task) && (task->replies_quickly || !only_quick)) {
             list_remove(&task->node);
             return task;
         }

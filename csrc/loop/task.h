@@ -91,8 +91,9 @@ void task_unwatch(struct task *task);
 void task_finish(struct task *task);
 
 /* A caller who steps a task saves two wake-ups. These make it the owner, if no thread has begun:
- * of the first task that was woken since the lock was taken, or of a given one. */
-struct task *task_borrow_woken(struct domain *domain);
+ * of the first task that was woken since the lock was taken, or of a given one. `only_quick`
+ * passes over those without `replies_quickly`. */
+struct task *task_borrow_woken(struct domain *domain, bool only_quick);
 bool task_borrow(struct task *task);
 /* Unlocked. Steps a borrowed task while `*status` is PENDING, until it falls idle or the deadline
  * passes, and then gives it back. */
