@@ -25,12 +25,18 @@ void window_measure(struct window *window, const struct delivery *delivery)
     window->base_latency = MIN(window->base_latency, delivery->latency);
     window->best_latency = delivery->latency;
     double rate = window->best_rate = (double)delivery->in_flight / (double)delivery->latency;
+    double bytes = (double)delivery->in_flight;
+    int64_t time = delivery->latency;
     for (size_t i = REMEMBERED_SLICES - 1; i; i--) {
         window->latencies[i] = window->latencies[i - 1];
         window->rates[i] = window->rates[i - 1];
         window->best_latency = MIN(window->best_latency, window->latencies[i]);
         window->best_rate = MAX(window->best_rate, window->rates[i]);
+        bytes += window->rates[i] * (double)window->latencies[i];
+        time += window->latencies[i];
     }
+    window->mean_latency = time / REMEMBERED_SLICES;
+    window->mean_rate = bytes / (double)time;
     window->latencies[0] = delivery->latency;
     window->rates[0] = rate;
 }
@@ -63,13 +69,14 @@ void window_rebase(struct window *window, int64_t latency)
 }
 
 /* Both must show it: a full window makes a fast rail's latency long, and a small slice makes its
- * rate low. A far slower rail need not have the longer latency, as both windows keep to one. */
+ * rate low. A far slower rail need not have the longer latency, as both windows keep to one.
+ * Its best is held against the other's average, or one lucky slice there would condemn it. */
 bool window_is_slow(const struct window *window, const struct window *fastest)
 {
-    if (window->best_latency > 4 * LATENCY_NOISE && 16 * window->best_rate < fastest->best_rate)
+    if (window->best_latency > 4 * LATENCY_NOISE && 16 * window->best_rate < fastest->mean_rate)
         return true;
-    return window->best_latency > 2 * fastest->best_latency + LATENCY_NOISE &&
-           2 * window->best_rate < fastest->best_rate;
+    return window->best_latency > 2 * fastest->mean_latency + LATENCY_NOISE &&
+           2 * window->best_rate < fastest->mean_rate;
 }
 
 bool window_would_delay(struct window *window, const struct window *fastest, uint64_t bytes_left,

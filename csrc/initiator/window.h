@@ -15,7 +15,8 @@ struct window {
     int64_t latencies[REMEMBERED_SLICES];
     double rates[REMEMBERED_SLICES]; /* bytes in a nanosecond */
     int64_t best_latency;            /* 0 until there have been that many */
-    double best_rate;
+    int64_t mean_latency;
+    double best_rate, mean_rate;
     /* The latency that is left at the smallest window, if that is long: from a far peer, or a queue
      * that others have filled. */
     int64_t base_latency;
