@@ -75,8 +75,8 @@ bool window_is_slow(const struct window *window, const struct window *fastest)
 {
     if (window->best_latency > 4 * LATENCY_NOISE && 16 * window->best_rate < fastest->mean_rate)
         return true;
-    return window->best_latency > 2 * fastest->mean_latency + LATENCY_NOISE &&
-           2 * window->best_rate < fastest->mean_rate;
+    return window->best_latency > 4 * fastest->mean_latency + LATENCY_NOISE &&
+           4 * window->best_rate < fastest->mean_rate;
 }
 
 bool window_would_delay(struct window *window, const struct window *fastest, uint64_t bytes_left,
@@ -85,7 +85,7 @@ bool window_would_delay(struct window *window, const struct window *fastest, uin
     if (!window_is_slow(window, fastest))
         return false;
     int64_t latency = window_latest_latency(window);
-    if ((double)bytes_left > 2 * (double)latency * fastest->best_rate)
+    if ((double)bytes_left > 2 * (double)latency * fastest->mean_rate)
         return false;
     /* A try may delay one transfer by a slice's time, so tries must be far rarer than that, and
      * grow rarer while each soon shows the same. */
