@@ -10,7 +10,14 @@ from pyxfer._native import NULL, check, encode, lib, text
 class Connection:
     """Refers to no `Engine`, so that a dropped transfer can hold it and the engine still closes."""
 
-    def __init__(self, engine_handle: Any, address: str, name: str | None = None) -> None:
+    def __init__(
+        self,
+        engine_handle: Any,
+        address: str,
+        name: str | None = None,
+        exactly: tuple[int, str | None] | None = None,
+    ) -> None:
+        """`exactly` is the generation of the only engine that will do, and its secret if any."""
         self.address = address
         self.required_name = name
         # For a name from a store: runs before each transfer, and gives the timeout that is left.
@@ -18,10 +25,13 @@ class Connection:
         self.looked_up = float("-inf")  # when `connect` did, until the first transfer
         self._info = _native.struct("pyxfer_peer_info")  # threads may share it for one number
         c_name = NULL if name is None else encode(name, "the peer's name")
+        connect, terms = lib.pyxfer_connect, [c_name]
+        if exactly:
+            generation, secret = exactly
+            connect = lib.pyxfer_connect_exactly
+            terms = [generation, encode(secret, "the secret") if secret else NULL]
         c_address, free = encode(address, "the address"), lib.pyxfer_peer_free
-        self.handle = _native.create(
-            "pyxfer_peer", free, lib.pyxfer_connect, engine_handle, c_address, c_name
-        )
+        self.handle = _native.create("pyxfer_peer", free, connect, engine_handle, c_address, *terms)
 
     def describe(self) -> Any:
         info = _native.struct("pyxfer_peer_info")

@@ -26,6 +26,7 @@ class Inbox:
 
     def __init__(self, engine_handle: Any) -> None:
         self._handle = engine_handle
+        self._taken_all = 0  # how many had been received when `take_all` last ran
         self.returned: deque[Notification] = deque()
         self.on_put_back: list[Callable[[], None]] = []
 
@@ -58,6 +59,22 @@ class Inbox:
             self.put_back(taken)
             raise
         return taken[0]
+
+    def take_all(self) -> list[Notification]:
+        """Those that are queued now. A sender who keeps sending does not prolong this."""
+        taken: list[Notification] = []
+        counters = _native.struct("pyxfer_counters")
+        check(lib.pyxfer_engine_counters(self._handle, counters))
+        try:
+            for _ in range(counters.notifications - self._taken_all + len(self.returned)):
+                if not (notification := self.take(0)):
+                    break
+                taken.append(notification)
+        except BaseException:
+            self.put_back(taken)
+            raise
+        self._taken_all = counters.notifications
+        return taken
 
     def put_back(self, notifications: Iterable[Notification]) -> None:
         """Make these, given oldest first, the next to be taken."""

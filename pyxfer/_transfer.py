@@ -166,6 +166,11 @@ class Transfer(_Operation):
 
     _end = cancel
 
+    def _cancel_when_dropped(self) -> None:
+        if self._status:
+            self._engine._core.running.handles.pop(self._key, None)
+            self._key = None
+
     def __exit__(self, kind: object, *exception: object) -> None:
         try:
             if kind is None:

@@ -130,6 +130,11 @@ def pyxfer(transport: str, native: bool = False) -> Engine:
     return Engine("mooncake", "pyxfer.compat.mooncake", "pyxfer", env)
 
 
+def pyxfer_as_nixl(transport: str) -> Engine:
+    env = {"PYXFER_TRANSPORTS": transport, "PYXFER_LISTEN": HOST}
+    return Engine("nixl", "pyxfer.compat.nixl", "pyxfer", env, {"prepped": True})
+
+
 def nixl(env: dict[str, str], **options: Any) -> Engine:
     # The `nixl` selector package imports torch when that is a CPU-only build,
     # which would be charged to NIXL's import time and memory.
@@ -163,6 +168,8 @@ ENGINES = {
     "nixl-local-shm-prepped": nixl(UCX_SHM, prepped=True, **NIXL_TUNED),
     "pyxfer-tcp": pyxfer("tcp"),
     "pyxfer-local": pyxfer("shm"),
+    "pyxfer-nixl-tcp": pyxfer_as_nixl("tcp"),
+    "pyxfer-nixl-local": pyxfer_as_nixl("shm"),
     "pyxfer-native-tcp": pyxfer("tcp", native=True),
     "pyxfer-native-local": pyxfer("shm", native=True),
 }

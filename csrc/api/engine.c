@@ -80,6 +80,13 @@ pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region
     return status;
 }
 
+pyxfer_status pyxfer_accept_all_notifications(pyxfer_engine *engine)
+{
+    CALL_REQUIRE(engine, engine);
+    notifications_accept_all(&engine->context.notifications, &engine->context.log);
+    return PYXFER_OK;
+}
+
 pyxfer_status pyxfer_next_notification(pyxfer_engine *engine, double timeout,
                                        pyxfer_notification **notification)
 {

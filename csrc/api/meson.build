@@ -1,1 +1,1 @@
-c_sources += files('call.c', 'engine.c', 'peer.c', 'transfer.c')
+c_sources += files('call.c', 'engine.c', 'peer.c', 'prepared.c', 'transfer.c')

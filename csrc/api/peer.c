@@ -1,17 +1,28 @@
 /* The exported functions on peers. */
 #include "api/call.h"
 
-pyxfer_status pyxfer_connect(pyxfer_engine *engine, const char *address, const char *name,
-                             pyxfer_peer **peer)
+static pyxfer_status connect_on(struct peer_terms terms, pyxfer_engine *engine, const char *address,
+                                pyxfer_peer **peer)
 {
     CALL_REQUIRE(engine, address);
     CALL_REQUIRE(engine, peer);
-    if (call_check_name(name))
+    if (call_check_name(terms.name))
         return PYXFER_LIMIT;
-    pyxfer_status status =
-        peer_open(engine->initiator, address, name ? name : "", peer, call_error());
+    pyxfer_status status = peer_open(engine->initiator, address, terms, peer, call_error());
     engine->references += !status;
     return status;
+}
+
+pyxfer_status pyxfer_connect(pyxfer_engine *engine, const char *address, const char *name,
+                             pyxfer_peer **peer)
+{
+    return connect_on((struct peer_terms){.name = name ? name : ""}, engine, address, peer);
+}
+
+pyxfer_status pyxfer_connect_exactly(pyxfer_engine *engine, const char *address,
+                                     uint64_t generation, const char *secret, pyxfer_peer **peer)
+{
+    return connect_on((struct peer_terms){"", generation, secret}, engine, address, peer);
 }
 
 pyxfer_status pyxfer_peer_set_address(pyxfer_peer *peer, const char *address)
@@ -53,6 +64,13 @@ pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address, pyxfe
                    address && info->address == address - 1;
     struct region_cursor after = {address - goes_on, goes_on ? info->key : 0};
     return describe_region(peer, NULL, after, info);
+}
+
+pyxfer_status pyxfer_peer_cancel(pyxfer_peer *peer)
+{
+    CALL_REQUIRE(call_engine_of_peer(peer), peer);
+    peer_cancel(peer);
+    return PYXFER_OK;
 }
 
 void pyxfer_peer_close(pyxfer_peer *peer)

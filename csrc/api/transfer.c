@@ -3,7 +3,9 @@
 
 #include <string.h>
 
-#define KNOWN_FLAGS ((2 * PYXFER_ABORT - 1) | PYXFER_PIECES_LATER | PYXFER_UNCOUNTED)
+#define KNOWN_FLAGS                                                                                \
+    ((2 * PYXFER_ABORT - 1) | PYXFER_DETACHED | PYXFER_LENIENT | PYXFER_PIECES_LATER |             \
+     PYXFER_UNCOUNTED)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -51,9 +53,11 @@ static pyxfer_status read_options(const pyxfer_transfer_options *given,
         return call_invalid("the size of `result` is not set");
     if (call_check_wait(options->wait))
         return PYXFER_INVALID;
-    if (options->notification && options->notification_length > PYXFER_MAX_NOTIFICATION)
-        return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %d bytes",
-                         PYXFER_MAX_NOTIFICATION);
+    size_t longest =
+        flags & PYXFER_LENIENT ? PYXFER_LENIENT_MAX_NOTIFICATION : PYXFER_MAX_NOTIFICATION;
+    if (options->notification && options->notification_length > longest)
+        return error_set(call_error(), PYXFER_LIMIT, "a notification has at most %zu bytes",
+                         longest);
     if ((options->request_text || flags & PYXFER_ABORT) && check_request(options))
         return call_error()->status;
     return check_timeout(options->timeout);
@@ -71,10 +75,26 @@ static pyxfer_status describe(pyxfer_transfer *transfer, pyxfer_transfer_info *i
     return call_write_struct(info, &ours, sizeof ours);
 }
 
-/* After a submission has failed with `status`. `list` and `grid` are both NULL if it was for those.
- * The failure's message stays. */
-static pyxfer_status refused(pyxfer_status status, pyxfer_peer *peer, const pyxfer_list *list,
-                             const pyxfer_grid *grid, const pyxfer_transfer_options *given)
+/* A caller's pieces, in one of their forms. */
+struct given_pieces {
+    const pyxfer_list *list;
+    const pyxfer_grid *grid;
+    pyxfer_picked *picked;
+};
+
+static pyxfer_status read_pieces(struct batch *batch, const struct given_pieces *pieces,
+                                 struct error *error)
+{
+    return pieces->list   ? batch_from_list(batch, pieces->list, error)
+           : pieces->grid ? batch_from_grid(batch, pieces->grid, error)
+                          : batch_from_picked(batch, pieces->picked, error);
+}
+
+/* After a submission has failed with `status`. `pieces` is NULL if it was for those. The failure's
+ * message stays. */
+static pyxfer_status refused(pyxfer_status status, pyxfer_peer *peer,
+                             const struct given_pieces *pieces,
+                             const pyxfer_transfer_options *given)
 {
     const uint32_t part = PYXFER_HAS_REQUEST | PYXFER_MORE;
     pyxfer_transfer_options options = {0};
@@ -86,15 +106,14 @@ static pyxfer_status refused(pyxfer_status status, pyxfer_peer *peer, const pyxf
         check_request_text(options.request_text, &error))
         return status;
     struct batch batch = {0};
-    bool is_known = list ? !batch_from_list(&batch, list, &error)
-                         : grid && !batch_from_grid(&batch, grid, &error);
+    bool is_known = pieces && !read_pieces(&batch, pieces, &error);
     transfer_refused(peer, is_known ? &batch : NULL, &options);
     batch_free(&batch);
     return status;
 }
 
 static pyxfer_status try_submit(pyxfer_peer *peer, pyxfer_direction direction,
-                                const pyxfer_list *list, const pyxfer_grid *grid,
+                                const struct given_pieces *pieces,
                                 const pyxfer_transfer_options *given, pyxfer_transfer **transfer)
 {
     pyxfer_engine *engine = call_engine_of_peer(peer);
@@ -107,7 +126,7 @@ static pyxfer_status try_submit(pyxfer_peer *peer, pyxfer_direction direction,
         return status;
     struct batch batch = {0};
     struct error error;
-    status = list ? batch_from_list(&batch, list, &error) : batch_from_grid(&batch, grid, &error);
+    status = read_pieces(&batch, pieces, &error);
     if (!status && options.flags & PYXFER_ABORT && batch.pieces)
         status = error_set(&error, PYXFER_INVALID, "an abort has no pieces");
     if (status)
@@ -117,8 +136,8 @@ static pyxfer_status try_submit(pyxfer_peer *peer, pyxfer_direction direction,
             transfer_submit(peer, direction == PYXFER_WRITE, &batch, &options, transfer, &error);
     if (status)
         return call_result(status, &error);
-    if (options.result && (*transfer)->status == PYXFER_OK &&
-        !describe(*transfer, options.result)) {
+    if (options.flags & PYXFER_DETACHED || (options.result && (*transfer)->status == PYXFER_OK &&
+                                            !describe(*transfer, options.result))) {
         handle_release(*transfer);
         *transfer = NULL;
     } else {
@@ -127,13 +146,12 @@ static pyxfer_status try_submit(pyxfer_peer *peer, pyxfer_direction direction,
     return PYXFER_OK;
 }
 
-/* Gives one of `list` and `grid`. */
-static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction, const pyxfer_list *list,
-                            const pyxfer_grid *grid, const pyxfer_transfer_options *options,
+static pyxfer_status submit(pyxfer_peer *peer, pyxfer_direction direction,
+                            struct given_pieces pieces, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer)
 {
-    pyxfer_status status = try_submit(peer, direction, list, grid, options, transfer);
-    return status ? refused(status, peer, list, grid, options) : PYXFER_OK;
+    pyxfer_status status = try_submit(peer, direction, &pieces, options, transfer);
+    return status ? refused(status, peer, &pieces, options) : PYXFER_OK;
 }
 
 pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfer_region local,
@@ -147,7 +165,7 @@ pyxfer_status pyxfer_submit(pyxfer_peer *peer, pyxfer_direction direction, pyxfe
                         .local_offsets = &local_offset,
                         .remote_offsets = &remote_offset,
                         .length = length};
-    return submit(peer, direction, &list, NULL, options, transfer);
+    return submit(peer, direction, (struct given_pieces){.list = &list}, options, transfer);
 }
 
 pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
@@ -156,10 +174,10 @@ pyxfer_status pyxfer_submit_list(pyxfer_peer *peer, pyxfer_direction direction,
 {
     pyxfer_list ours;
     if (call_read_struct(&ours, sizeof ours, list, "pyxfer_list"))
-        return refused(PYXFER_INVALID, peer, NULL, NULL, options);
+        return refused(PYXFER_INVALID, peer, NULL, options);
     if (ours.count && (!ours.local_offsets || !ours.remote_offsets))
-        return refused(call_invalid("the list's offsets are NULL"), peer, NULL, NULL, options);
-    return submit(peer, direction, &ours, NULL, options, transfer);
+        return refused(call_invalid("the list's offsets are NULL"), peer, NULL, options);
+    return submit(peer, direction, (struct given_pieces){.list = &ours}, options, transfer);
 }
 
 static pyxfer_status read_grid(const pyxfer_grid *given, pyxfer_grid *grid)
@@ -178,14 +196,23 @@ pyxfer_status pyxfer_submit_grid(pyxfer_peer *peer, pyxfer_direction direction,
 {
     pyxfer_grid ours;
     if (read_grid(grid, &ours))
-        return refused(PYXFER_INVALID, peer, NULL, NULL, options);
-    return submit(peer, direction, NULL, &ours, options, transfer);
+        return refused(PYXFER_INVALID, peer, NULL, options);
+    return submit(peer, direction, (struct given_pieces){.grid = &ours}, options, transfer);
+}
+
+pyxfer_status pyxfer_submit_picked(pyxfer_peer *peer, pyxfer_direction direction,
+                                   pyxfer_picked *picked, const pyxfer_transfer_options *options,
+                                   pyxfer_transfer **transfer)
+{
+    CALL_REQUIRE(call_engine_of_peer(peer), picked);
+    return submit(peer, direction, (struct given_pieces){.picked = picked}, options, transfer);
 }
 
 pyxfer_status pyxfer_notify(pyxfer_peer *peer, const pyxfer_transfer_options *options,
                             pyxfer_transfer **transfer)
 {
-    return submit(peer, PYXFER_WRITE, &(pyxfer_list){0}, NULL, options, transfer);
+    return submit(peer, PYXFER_WRITE, (struct given_pieces){.list = &(pyxfer_list){0}}, options,
+                  transfer);
 }
 
 pyxfer_status pyxfer_expect(pyxfer_engine *engine, uint64_t request, uint32_t senders,
@@ -315,6 +342,12 @@ pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const
     if (transfer->status == PYXFER_PENDING)
         transfer_cancel(transfer, &failure);
     return PYXFER_OK;
+}
+
+int pyxfer_may_have_notified(pyxfer_transfer *transfer)
+{
+    return call_is_refused(engine_of(transfer)) || transfer->is_arrival ||
+           transfer_may_have_notified(transfer);
 }
 
 pyxfer_status pyxfer_start_revoke(pyxfer_transfer *arrival)

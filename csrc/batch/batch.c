@@ -1,10 +1,12 @@
 /* Copying a caller's batch. */
 #include "batch/batch.h"
 
+#include "batch/prepared.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-static pyxfer_status too_many_pieces(struct error *error)
+pyxfer_status batch_too_many_pieces(struct error *error)
 {
     return error_set(error, PYXFER_LIMIT, "a batch holds at most %d pieces", PYXFER_MAX_PIECES);
 }
@@ -29,7 +31,7 @@ pyxfer_status batch_from_list(struct batch *batch, const pyxfer_list *list, stru
 {
     size_t count = list->count;
     if (count > PYXFER_MAX_PIECES)
-        return too_many_pieces(error);
+        return batch_too_many_pieces(error);
     if (!count)
         return PYXFER_OK;
     bool varies = list->lengths &&
@@ -59,7 +61,7 @@ pyxfer_status batch_from_grid(struct batch *batch, const pyxfer_grid *grid, stru
     size_t count = grid->index_count;
     if (__builtin_mul_overflow(count, grid->field_count, &batch->pieces) ||
         batch->pieces > PYXFER_MAX_PIECES)
-        return too_many_pieces(error);
+        return batch_too_many_pieces(error);
     if (!batch->pieces)
         return PYXFER_OK;
     const uint64_t *columns[] = {grid->local_indexes, grid->remote_indexes};
@@ -69,9 +71,14 @@ pyxfer_status batch_from_grid(struct batch *batch, const pyxfer_grid *grid, stru
     for (size_t i = 0; i < grid->field_count; i++) {
         pyxfer_field field = grid->fields[i];
         struct range range = {
-            .sides = {{field.local, field.local_base, field.local_stride, batch->numbers, NULL},
-                      {field.remote, field.remote_base, field.remote_stride, batch->numbers + count,
-                       NULL}},
+            .sides = {{.key = field.local,
+                       .base = field.local_base,
+                       .stride = field.local_stride,
+                       .indexes = batch->numbers},
+                      {.key = field.remote,
+                       .base = field.remote_base,
+                       .stride = field.remote_stride,
+                       .indexes = batch->numbers + count}},
             .length = field.length,
             .count = count,
             .first_piece = i * count,
@@ -83,6 +90,26 @@ pyxfer_status batch_from_grid(struct batch *batch, const pyxfer_grid *grid, stru
             return too_many_bytes(error);
     }
     return batch->ranges.failed ? error_no_memory(error) : PYXFER_OK;
+}
+
+pyxfer_status batch_from_picked(struct batch *batch, pyxfer_picked *picked, struct error *error)
+{
+    picked->references++;
+    batch->picked = picked;
+    batch->bytes = picked->bytes;
+    batch->pieces = picked->pieces;
+    if (picked->ranges.length)
+        put_raw(&batch->ranges, picked->ranges.data, picked->ranges.length);
+    return batch->ranges.failed ? error_no_memory(error) : PYXFER_OK;
+}
+
+void picked_release(pyxfer_picked *picked)
+{
+    if (!picked || --picked->references)
+        return;
+    writer_free(&picked->ranges);
+    free(picked->numbers);
+    free(picked);
 }
 
 void ranges_free(struct writer *ranges)
@@ -100,6 +127,8 @@ void batch_free(struct batch *batch)
     ranges_free(&batch->ranges);
     free(batch->numbers);
     batch->numbers = NULL;
+    picked_release(batch->picked);
+    batch->picked = NULL;
 }
 
 const struct region *batch_unregistered_region(const struct batch *batch, enum side side)

@@ -12,6 +12,9 @@ struct range_side {
     /* Once it is resolved, a local base is an address, and a remote one an offset in the region. */
     uint64_t base, stride;
     const uint64_t *indexes;
+    /* With addresses, unless these are 0: the region to use while it lasts, and the newest one that
+     * may take its place. One that was registered later may hold somebody else's bytes. */
+    uint64_t preferred_key, newest_key;
     struct region *region;
 };
 
@@ -26,8 +29,9 @@ struct range {
 /* Zero it for a batch with no pieces. */
 struct batch {
     struct writer ranges;
-    uint64_t *numbers;  /* our copy of the caller's arrays */
-    size_t index_count; /* of a grid, else 0 */
+    uint64_t *numbers;            /* our copy of the caller's arrays */
+    struct pyxfer_picked *picked; /* or what has them instead */
+    size_t index_count;           /* of a grid, else 0 */
     uint64_t bytes, pieces;
 };
 
@@ -44,7 +48,11 @@ static inline size_t batch_range_count(const struct batch *batch)
 /* Call batch_free() whatever the result. It leaves `bytes` and `pieces`. */
 pyxfer_status batch_from_list(struct batch *batch, const pyxfer_list *list, struct error *error);
 pyxfer_status batch_from_grid(struct batch *batch, const pyxfer_grid *grid, struct error *error);
+pyxfer_status batch_from_picked(struct batch *batch, struct pyxfer_picked *picked,
+                                struct error *error);
 void batch_free(struct batch *batch);
+void picked_release(struct pyxfer_picked *picked); /* accepts NULL */
+pyxfer_status batch_too_many_pieces(struct error *error);
 /* Also lets go of their regions. */
 void ranges_free(struct writer *ranges);
 

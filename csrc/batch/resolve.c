@@ -102,6 +102,21 @@ static enum region_use use_of(const struct resolver *resolver)
     return resolver->is_written ? REMOTE_WRITE : REMOTE_READ;
 }
 
+static struct region *find_region(const struct range_side *side, uint64_t start,
+                                  const struct resolver *resolver)
+{
+    enum region_use use = use_of(resolver);
+    struct region *region =
+        side->preferred_key ? resolver->find(resolver->context, side->preferred_key, 0, use) : NULL;
+    if (region)
+        return region;
+    region = resolver->find(resolver->context, side->key, start, use);
+    if (!region || !side->newest_key || region->key <= side->newest_key)
+        return region;
+    region_release(region);
+    return NULL;
+}
+
 /* Gives the held region that a piece lies in, and where the pieces that share it end. */
 static struct region *locate_piece(const struct range *range, size_t piece,
                                    const struct resolver *resolver,
@@ -112,7 +127,7 @@ static struct region *locate_piece(const struct range *range, size_t piece,
     const char *whose = resolver->side == LOCAL ? "local" : "peer's";
     uint64_t start = start_of(side, piece), length = length_of(range, piece);
     enum region_use use = use_of(resolver);
-    struct region *region = resolver->find(resolver->context, side->key, start, use);
+    struct region *region = find_region(side, start, resolver);
     if (region)
         *end = skip_inside(range, resolver->side, piece, side->key ? 0 : region->address,
                            region->length);
@@ -133,7 +148,7 @@ static struct region *locate_piece(const struct range *range, size_t piece,
                   " do not fit the %s %s, which has %" PRIu64,
                   length, (int64_t)(side->key ? start : start - region->address), whose,
                   region_label(region).text, region->length);
-    else if (side->key)
+    else if (side->key || side->preferred_key)
         error_set(error, PYXFER_STALE, "the %s region %s", whose,
                   resolver->side == LOCAL
                       ? "is not registered with this engine"
@@ -171,7 +186,7 @@ static void add_part(struct writer *ranges, const struct range *range, size_t fi
 
 static pyxfer_status name_piece(const struct batch *batch, size_t number, struct error *error)
 {
-    if (batch->pieces == 1)
+    if (batch->pieces == 1 || batch->picked) /* whose order is not the caller's */
         return error->status;
     if (batch->index_count)
         return error_set(error, error->status, "field %zu, index pair %zu: %s",

@@ -6,6 +6,8 @@
 #include <string.h>
 
 #define MAX_QUEUED_BYTES (16 * MIB)
+/* With `accepts_all`, one is dropped only once newer ones take up this much. */
+#define MAX_NEWER_BYTES (256 * MIB)
 
 struct notification {
     pyxfer_notification shown; /* first, so that freeing it frees the whole */
@@ -37,26 +39,57 @@ void notifications_free(struct notification_queue *queue)
     ready_fd_free(&queue->ready);
 }
 
-pyxfer_status notifications_add(struct notification_queue *queue, const char *sender,
-                                struct bytes data, struct error *error)
+void notifications_accept_all(struct notification_queue *queue, struct log *log)
 {
-    size_t name_size = strlen(sender) + 1;
-    size_t size = sizeof(struct notification) + data.length + name_size;
+    queue->log = log;
+    queue->accepts_all = true;
+}
+
+static struct notification *take_oldest(struct notification_queue *queue)
+{
+    struct notification *oldest =
+        CONTAINER_OF(list_pop(&queue->notifications), struct notification, node);
+    queue->bytes -= oldest->size;
+    return oldest;
+}
+
+static void drop_unread(struct notification_queue *queue)
+{
+    while (queue->bytes - CONTAINER_OF(queue->notifications.next, struct notification, node)->size >
+           MAX_NEWER_BYTES) {
+        free(take_oldest(queue));
+        if (queue->log)
+            log_write(queue->log, LOG_WARNING,
+                      "%zu MiB of notifications lie unread, so the oldest are being dropped",
+                      MAX_NEWER_BYTES / MIB);
+        queue->log = NULL;
+    }
+}
+
+pyxfer_status notifications_add(struct notification_queue *queue, const char *sender,
+                                struct bytes head, struct bytes tail, struct error *error)
+{
+    size_t name_size = strlen(sender) + 1, length = head.length + tail.length;
+    size_t size = sizeof(struct notification) + length + name_size;
     struct notification *notification = malloc(size);
     if (!notification)
         return error_no_memory(error);
     notification->size = size;
+    if (head.length)
+        memcpy(notification->tail, head.data, head.length);
+    memcpy(notification->tail + head.length, tail.data, tail.length);
     notification->shown = (pyxfer_notification){
-        .data = memcpy(notification->tail, data.data, data.length),
-        .length = data.length,
-        .sender = memcpy(notification->tail + data.length, sender, name_size),
+        .data = notification->tail,
+        .length = length,
+        .sender = memcpy(notification->tail + length, sender, name_size),
     };
     pthread_mutex_lock(&queue->lock);
-    bool fits = queue->bytes + size <= MAX_QUEUED_BYTES;
+    bool fits = queue->accepts_all || queue->bytes + size <= MAX_QUEUED_BYTES;
     if (fits) {
         list_append(&queue->notifications, &notification->node);
         queue->bytes += size;
         queue->received++;
+        drop_unread(queue);
         ready_fd_set(&queue->ready, true);
     }
     pthread_mutex_unlock(&queue->lock);
@@ -81,11 +114,8 @@ pyxfer_status notifications_take(struct notification_queue *queue, int64_t deadl
                            : queue->is_closed ? error_engine_closed(error)
                                               : PYXFER_PENDING;
     if (!status) {
-        struct notification *first =
-            CONTAINER_OF(list_pop(&queue->notifications), struct notification, node);
-        queue->bytes -= first->size;
+        *taken = &take_oldest(queue)->shown;
         ready_fd_set(&queue->ready, queue->bytes || queue->is_closed);
-        *taken = &first->shown;
     }
     pthread_mutex_unlock(&queue->lock);
     return status;

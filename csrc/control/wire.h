@@ -62,6 +62,8 @@ enum message_kind {
     MESSAGE_REFUSED = 15,
     MESSAGE_WANT_DESTINATION = 16,
     MESSAGE_DESTINATION = 17,
+    /* From the initiator, only between stand-ins for NIXL. */
+    MESSAGE_NOTIFICATION_PART = 18,
 };
 
 enum commit_flag {

@@ -16,6 +16,9 @@ static struct outgoing_session *session_of(struct rail *rail)
 
 static pyxfer_status open_connection(struct rail *rail, struct error *error)
 {
+    const struct pyxfer_peer *peer = session_of(rail)->peer;
+    if (peer->secret.key)
+        rail->handshake.secret = &peer->secret;
     return path_open_connection(&session_of(rail)->paths, outgoing_rail_of(rail), error);
 }
 
@@ -76,6 +79,9 @@ static pyxfer_status read_welcome(struct rail *rail, struct reader *in, int64_t 
     if (*peer->required_name && strcmp(identity.name, peer->required_name) != 0)
         return error_set(error, PYXFER_REFUSED, "the engine there is called '%.200s', not '%.200s'",
                          identity.name, peer->required_name);
+    if (peer->required_generation && identity.generation != peer->required_generation)
+        return error_set(error, PYXFER_REFUSED, "another engine, '%.200s', has started there since",
+                         identity.name);
     if (paths_plan(&session->paths, offers, identity.features, error))
         return error->status;
     peer->identity = session->base.identity = identity;

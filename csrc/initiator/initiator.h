@@ -29,11 +29,17 @@ void initiator_count(const struct initiator *initiator, pyxfer_counters *counter
 /* Adds an object for each peer to an array. */
 void initiator_report(struct initiator *initiator, struct json *json);
 
-/* Peers. peer_close() returns once the peer's transfers are complete. */
-pyxfer_status peer_open(struct initiator *initiator, const char *address, const char *name,
+/* Peers. peer_close() and peer_cancel() return once the transfers that they end are complete. */
+struct peer_terms {
+    const char *name;    /* empty if any will do */
+    uint64_t generation; /* 0 if any will do */
+    const char *secret;  /* NULL for the engine's */
+};
+pyxfer_status peer_open(struct initiator *initiator, const char *address, struct peer_terms terms,
                         struct pyxfer_peer **opened, struct error *error);
 pyxfer_status peer_set_address(struct pyxfer_peer *peer, const char *address, struct error *error);
 void peer_close(struct pyxfer_peer *peer);
+void peer_cancel(struct pyxfer_peer *peer); /* all but detached ones */
 void peer_release(struct pyxfer_peer *peer);
 struct context *peer_context(const struct pyxfer_peer *peer);
 void peer_describe(struct pyxfer_peer *peer, pyxfer_peer_info *info);
@@ -59,3 +65,4 @@ pyxfer_status transfer_wait(struct pyxfer_transfer *handle, double timeout);
 void transfer_cancel(struct pyxfer_transfer *handle, const struct error *why);
 /* Fills in what only transfers have. `end` is when it completed, or now. */
 void transfer_describe(struct pyxfer_transfer *handle, int64_t end, pyxfer_transfer_info *info);
+bool transfer_may_have_notified(struct pyxfer_transfer *handle);

@@ -130,10 +130,11 @@ static void peer_destroy(struct domain *domain)
     list_remove(&peer->node);
     pthread_mutex_unlock(&peer->initiator->lock);
     disconnects_clear(&peer->disconnects);
+    secret_free(&peer->secret);
     free(peer);
 }
 
-pyxfer_status peer_open(struct initiator *initiator, const char *address, const char *name,
+pyxfer_status peer_open(struct initiator *initiator, const char *address, struct peer_terms terms,
                         struct pyxfer_peer **opened, struct error *error)
 {
     struct pyxfer_peer *peer = calloc(1, sizeof *peer);
@@ -147,8 +148,13 @@ pyxfer_status peer_open(struct initiator *initiator, const char *address, const 
     for (size_t i = 0; i < LENGTH(lists); i++)
         list_init(lists[i]);
     disconnects_init(&peer->disconnects);
-    text_copy(peer->required_name, sizeof peer->required_name, name);
+    text_copy(peer->required_name, sizeof peer->required_name, terms.name);
+    peer->required_generation = terms.generation;
     pyxfer_status status = peer_set_address(peer, address, error);
+    if (!status && terms.secret)
+        status = secret_load(&peer->secret,
+                             &(struct settings){.secret = (char *)terms.secret, .secret_file = ""},
+                             error);
     if (!status) {
         /* Listed first, so that either closing the engine sees it, or it sees that. */
         pthread_mutex_lock(&initiator->lock);
@@ -175,6 +181,18 @@ void peer_close(struct pyxfer_peer *peer)
     if (peer->session)
         session_end(&peer->session->base, &why);
     while (peer->unfinished)
+        domain_wait(&peer->domain, NEVER);
+    domain_unlock(&peer->domain);
+}
+
+void peer_cancel(struct pyxfer_peer *peer)
+{
+    static const struct error why = {PYXFER_CANCELLED, "the peer was removed"};
+    domain_lock(&peer->domain);
+    LIST_EACH (transfer, &peer->transfers, struct transfer, node)
+        if (!(transfer->flags & PYXFER_DETACHED))
+            transfer_end(transfer, &why);
+    while (!list_empty(&peer->draining))
         domain_wait(&peer->domain, NEVER);
     domain_unlock(&peer->domain);
 }

@@ -31,6 +31,8 @@ struct pyxfer_peer {
     struct endpoint endpoint;
     char address[MAX_ADDRESS_TEXT];
     char required_name[NAME_SIZE];    /* empty if any will do */
+    uint64_t required_generation;     /* 0 if any will do */
+    struct secret secret;             /* with no key, the engine's holds */
     struct identity identity;         /* as of the last session */
     struct outgoing_session *session; /* NULL while there is none */
     struct list sessions;             /* ended ones too, until they are freed */

@@ -94,6 +94,8 @@ static void follow_device(struct transfer *transfer, const struct location *loca
 static bool has_room(const struct transfer *transfer)
 {
     const struct pyxfer_peer *peer = transfer->peer;
+    if (transfer->flags & PYXFER_LENIENT)
+        return peer->unfinished < PYXFER_LENIENT_MAX_PENDING;
     if (transfer_is_uncounted(transfer))
         return peer->uncounted < MAX_UNCOUNTED;
     return peer->unfinished - peer->uncounted < (size_t)peer->context->settings.max_pending &&
@@ -127,9 +129,9 @@ static pyxfer_status admit(struct transfer *transfer, struct error *error)
     if (peer_check_open(peer, error))
         return error->status;
     if (!has_room(transfer))
-        return error_set(error, PYXFER_BUSY,
-                         "%zu transfers to %s are unfinished; wait for some, or raise max_pending",
-                         peer->unfinished, peer->address);
+        return error_set(error, PYXFER_BUSY, "%zu transfers to %s are unfinished; wait for some%s",
+                         peer->unfinished, peer->address,
+                         transfer->flags & PYXFER_LENIENT ? "" : ", or raise max_pending");
     if (check_registered(&transfer->batch, error))
         return error->status;
     if (!transfer_start(transfer))
@@ -333,4 +335,11 @@ void transfer_describe(struct pyxfer_transfer *handle, int64_t end, pyxfer_trans
             text_append(info->transports, sizeof info->transports, ",", transport_name(index));
     if (may_change)
         domain_unlock(handle->domain);
+}
+
+bool transfer_may_have_notified(struct pyxfer_transfer *handle)
+{
+    const struct transfer *transfer = transfer_of(handle);
+    return handle->status == PYXFER_PENDING ||
+           (transfer->awaits_commit && transfer->commit_flags & COMMIT_NOTIFIES);
 }

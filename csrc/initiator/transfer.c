@@ -138,6 +138,20 @@ static bool end_if_peer_lacks(struct transfer *transfer, const char *what)
     return true;
 }
 
+/* Sends what does not fit a commit, and returns the rest. */
+static struct bytes send_notification_parts(const struct transfer *transfer)
+{
+    struct session *session = &transfer->session->base;
+    struct bytes rest = {transfer->notification, transfer->notification_length};
+    for (; rest.length > PYXFER_MAX_NOTIFICATION;
+         rest.data += PYXFER_MAX_NOTIFICATION, rest.length -= PYXFER_MAX_NOTIFICATION) {
+        put_bytes(session_begin(session, MESSAGE_NOTIFICATION_PART),
+                  (struct bytes){rest.data, PYXFER_MAX_NOTIFICATION});
+        session_send(session);
+    }
+    return rest;
+}
+
 static void commit(struct transfer *transfer)
 {
     struct pyxfer_transfer *handle = &transfer->handle;
@@ -150,9 +164,10 @@ static void commit(struct transfer *transfer)
     if (order != PART_MAY_COMMIT || end_if_incomplete(transfer) ||
         (transfer->commit_flags & COMMIT_IS_LAST && end_if_peer_lacks(transfer, "pipeline stages")))
         return;
+    struct bytes notification = send_notification_parts(transfer);
     struct writer *out = begin_question(transfer, MESSAGE_COMMIT);
     put_u8(out, transfer->commit_flags);
-    put_bytes(out, (struct bytes){transfer->notification, transfer->notification_length});
+    put_bytes(out, notification);
     if (transfer->commit_flags & COMMIT_HAS_REQUEST && session_has(session, FEATURE_REQUESTS))
         put_u64(out, transfer->batch.bytes);
     session_send(session);

@@ -43,6 +43,7 @@ static void session_destroy(struct session *base)
         if (other->base.holds_messages && !must_wait(other))
             session_release_messages(&other->base);
     writer_free(&session->destination);
+    writer_free(&session->notification);
     free(session);
 }
 

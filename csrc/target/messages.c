@@ -5,6 +5,8 @@
 #include "target/arrival.h"
 #include "target/revocation.h"
 
+#include <pyxfer_private.h>
+
 static pyxfer_status receive_connect_info(struct incoming_session *session, struct reader *in,
                                           struct error *error)
 {
@@ -20,6 +22,25 @@ static pyxfer_status receive_connect_info(struct incoming_session *session, stru
     rail->last_revocation = session->base.context->last_serial;
     session_add_rail(&session->base, &rail->member, info.rail_id);
     return connect_info_deliver(&rail->member, info.blob, error);
+}
+
+static void receive_notification_part(struct incoming_session *session, struct reader *in)
+{
+    struct bytes part = get_bytes(in);
+    in->failed |= !session->base.context->notifications.accepts_all ||
+                  session->notification.length + part.length > PYXFER_LENIENT_MAX_NOTIFICATION;
+    if (!in->failed)
+        put_raw(&session->notification, part.data, part.length);
+}
+
+static pyxfer_status deliver(struct incoming_session *session, struct bytes last,
+                             struct error *error)
+{
+    struct context *context = session->base.context;
+    if (session->notification.failed)
+        return error_no_memory(error);
+    return notifications_add(&context->notifications, session->base.identity.name,
+                             writer_bytes(&session->notification), last, error);
 }
 
 static void receive_commit(struct incoming_session *session, uint64_t id, struct reader *in,
@@ -38,9 +59,8 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
     if (flags & COMMIT_FLUSHES && session->confirmed < session->remapped)
         error_set(&error, PYXFER_STALE, "the peer's GPU memory was remapped in mid-transfer");
     bool failed = error.status || (flags & COMMIT_HAS_REQUEST && rts_check(session, id, &error)) ||
-                  (flags & COMMIT_NOTIFIES &&
-                   notifications_add(&session->base.context->notifications,
-                                     session->base.identity.name, notification, &error));
+                  (flags & COMMIT_NOTIFIES && deliver(session, notification, &error));
+    writer_free(&session->notification);
     struct writer *out = session_begin(&session->base, MESSAGE_COMMITTED);
     put_u64(out, id);
     put_outcome(out, failed ? &error : NULL);
@@ -79,6 +99,10 @@ pyxfer_status target_receive_message(struct session_rail *via, enum message_kind
     struct incoming_session *session = incoming_of(via->session);
     if (kind == MESSAGE_CONNECT_INFO)
         return receive_connect_info(session, in, error);
+    if (kind == MESSAGE_NOTIFICATION_PART) {
+        receive_notification_part(session, in);
+        return PYXFER_OK;
+    }
     uint64_t number = get_u64(in);
     switch (kind) {
     case MESSAGE_SYNC:

@@ -8,11 +8,12 @@ import os
 import signal
 import sys
 
-from pyxfer.compat._shim import FOLDER
+from pyxfer.compat._shim import FOLDER, NIXL_FOLDER
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "pyxfer run -- COMMAND..."
+    parser.usage = "pyxfer run [--nixl] -- COMMAND..."
+    parser.add_argument("--nixl", action="store_true", help="take the place of `nixl` too")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
 
 
@@ -21,7 +22,9 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         print("pyxfer run: name a program, as in: pyxfer run -- vllm serve MODEL", file=sys.stderr)
         return 2
-    path = os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [FOLDER, args.nixl and NIXL_FOLDER, os.environ.get("PYTHONPATH")])
+    )
     variables = {"PYTHONPATH": path}
     # Once set, these name the only plugins to load. To SGLang alone, an empty one is unset.
     for name, unset in ("SGLANG_PLUGINS", (None, "")), ("VLLM_PLUGINS", (None,)):

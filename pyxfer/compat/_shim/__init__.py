@@ -5,6 +5,7 @@ import os
 import sys
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
+NIXL_FOLDER = os.path.join(FOLDER, "with_nixl")  # after that one, it does the same for `nixl`
 
 
 def is_active() -> bool:

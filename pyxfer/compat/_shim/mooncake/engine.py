@@ -1,23 +1,14 @@
 """`mooncake.engine` as programs under `pyxfer run` find it."""
 
 import functools
+import importlib
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-
-def _import_own_pyxfer() -> None:
-    """Take the copy that was run, even where `python -m` would find a source folder first."""
-    spec = PathFinder.find_spec("pyxfer", [str(Path(__file__).parents[4])])
-    if "pyxfer" not in sys.modules and spec and spec.loader:
-        sys.modules["pyxfer"] = package = module_from_spec(spec)
-        spec.loader.exec_module(package)
-
-
-_import_own_pyxfer()
+importlib.import_module("_pyxfer_as_run")
 
 from pyxfer.compat.mooncake import *  # noqa: E402, F403
 
