@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 # A bar is the fastest engine whose name has the prefix and was not taken by an earlier series.
 SERIES = [
     ("pyxfer-native", "pyxfer, from NumPy arrays", "#0b4f9e"),
+    ("pyxfer-nixl", "pyxfer, as NIXL's stand-in", "#2f78c4"),
     ("pyxfer", "pyxfer, as Mooncake's stand-in", "#5aa2e8"),
     ("nixl", "NIXL, best setting", "#e69f00"),
     ("mooncake", "Mooncake, best setting", "#b5482a"),
@@ -58,7 +59,7 @@ def draw(best, op):
             axes.margins(x=0.25)
     figure.suptitle(f"Median {op} between two processes", fontsize=11)
     figure.legend(
-        legend.values(), legend, loc="outside lower center", ncols=5, frameon=False, fontsize=9
+        legend.values(), legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9
     )
     return figure
 

@@ -8,7 +8,8 @@ a pair is suspended outside its turn because some engines spin while idle.
 Every turn carries freshly altered bytes, which are compared afterwards.
 An engine that is missing, fails, hangs or corrupts makes the exit status 1.
 
-``pyxfer-tcp`` and ``pyxfer-local`` go through the stand-in for Mooncake.  The
+``pyxfer-tcp`` and ``pyxfer-local`` go through the stand-in for Mooncake, and
+``pyxfer-nixl-*`` through that for NIXL, with prepared lists.  The
 ``pyxfer-native-*`` engines use pyxfer's own API, and start from NumPy arrays.
 
 The ``limit-*`` engines are the same block patterns in C (``limits.c``).  They
@@ -801,7 +802,7 @@ def ratios(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
             path = "tcp" if "tcp" in engine else "local"
             # memcpy needs both pools in one address space, which ordinary
             # memory in two processes cannot offer, so it is listed apart.
-            kinds = ("memcpy", "limit", "native", "pyxfer")
+            kinds = ("memcpy", "limit", "native", "pyxfer-nixl", "pyxfer")
             kind = next((k for k in kinds if k in engine), "peer")
             group = groups.setdefault((path, result["workload"], result["op"]), {})
             group.setdefault(kind, []).append((result["p50_us"], engine))
@@ -811,7 +812,7 @@ def ratios(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
             peer_us, peer = min(group.pop("peer"))
             row: dict[str, Any] = {"path": path, "workload": name, "op": op, "peer": peer}
             for kind, entries in group.items():
-                row[f"{kind}_x"] = peer_us / min(entries)[0]
+                row[f"{kind.replace('-', '_')}_x"] = peer_us / min(entries)[0]
             if "limit" in group:
                 row["limit"] = min(group["limit"])[1]
             rows.append(row)
@@ -858,6 +859,7 @@ def print_report(report: dict[str, Any]) -> None:
         "op",
         "peer",
         "pyxfer_x",
+        "pyxfer_nixl_x",
         "native_x",
         "limit_x",
         "limit",

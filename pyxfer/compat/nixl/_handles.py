@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from operator import attrgetter, index
 from time import monotonic
 from typing import Any
 
@@ -58,14 +57,16 @@ class nixl_prepped_dlist_handle:
         self._registry = self._remote = self._prepared = None
 
     def _seek(self, piece: int) -> tuple[int, int, int, int, int, int]:
-        """The run of a piece: its first index and end, key, offset, stride and length."""
+        """The run of a piece: its first index and end, key, the offset that index 0 would have,
+        stride and length."""
         prepared = self._prepared
         if self._is_file or not 0 <= piece < prepared.pieces:
             raise LookupError
         runs, count = prepared.runs, prepared.run_count
-        after = bisect.bisect(runs, piece, 0, count, key=attrgetter("first"))
+        after = bisect.bisect(range(count), piece, key=lambda run: runs[run].first)
         run, end = runs[after - 1], runs[after].first if after < count else prepared.pieces
-        self._run = found = run.first, end, run.key, run.offset, run.stride, run.length
+        origin = run.offset - run.first * run.stride
+        self._run = found = run.first, end, run.key, origin, run.stride, run.length
         return found
 
     def __repr__(self) -> str:
@@ -201,27 +202,3 @@ class nixl_xfer_handle:
         count = lib.pyxfer_picked_count_merged(batch.description) if type(batch) is Batch else 1
         moving = max(round(info.elapsed * 1e6), posting, 1)
         return nixlXferTelemetry(round(began * 1e6), posting, moving, info.bytes, count)
-
-
-def one_piece(
-    handle: nixl_xfer_handle,
-    local: nixl_prepped_dlist_handle,
-    local_index: Any,
-    remote: nixl_prepped_dlist_handle,
-    remote_index: Any,
-) -> bool:
-    """Give the handle its piece with no call into C. False leaves it, and its errors, to `pick`."""
-    try:
-        here, there = index(local_index), index(remote_index)
-        first, end, key, offset, stride, length = local._run
-        if not first <= here < end:
-            first, end, key, offset, stride, length = local._seek(here)
-        offset += (here - first) * stride
-        first, end, peers_key, peers_offset, stride, peers_length = remote._run
-        if not first <= there < end:
-            first, end, peers_key, peers_offset, stride, peers_length = remote._seek(there)
-    except (LookupError, TypeError):
-        return False
-    handle._batch = key, offset, peers_key, peers_offset + (there - first) * stride, length
-    handle._origin = local._prepared, here, remote._prepared, there
-    return length == peers_length

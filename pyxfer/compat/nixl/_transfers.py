@@ -4,6 +4,7 @@ A small transfer takes five microseconds, of which each line on its path is a me
 """
 
 from collections.abc import Sequence
+from operator import index
 from time import monotonic
 from typing import Any
 
@@ -14,7 +15,6 @@ from pyxfer.compat.nixl._handles import (
     DIRECTIONS,
     nixl_prepped_dlist_handle,
     nixl_xfer_handle,
-    one_piece,
     pick,
 )
 from pyxfer.compat.nixl._registry import Registry
@@ -38,21 +38,35 @@ class Transfers:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """Pair the pieces at these indices. Nothing moves until `transfer`."""
-        direction, remote = DIRECTIONS[operation], remote_xfer_side._remote
+        remote = remote_xfer_side._remote
         if (
             len(local_indices) == 1 == len(remote_indices)
             and remote is not None
             and remote.registry is self._registry is local_xfer_side._registry
         ):
-            handle = nixl_xfer_handle()
-            if one_piece(
-                handle, local_xfer_side, local_indices[0], remote_xfer_side, remote_indices[0]
-            ):
-                handle._remote, handle._direction = remote, direction
+            # One piece is found here, as a call into C would double its time.
+            try:
+                here, there = index(local_indices[0]), index(remote_indices[0])
+                first, end, key, origin, stride, length = local_xfer_side._run
+                if not first <= here < end:
+                    first, end, key, origin, stride, length = local_xfer_side._seek(here)
+                first, end, far_key, far_origin, far_stride, far_length = remote_xfer_side._run
+                if not first <= there < end:
+                    _, _, far_key, far_origin, far_stride, far_length = remote_xfer_side._seek(
+                        there
+                    )
+            except (LookupError, TypeError):
+                length, far_length = 0, 1  # `_pick` names what is wrong
+            if length == far_length:
+                handle = nixl_xfer_handle()
+                offset, far_offset = origin + here * stride, far_origin + there * far_stride
+                handle._batch = key, offset, far_key, far_offset, length
+                handle._origin = local_xfer_side._prepared, here, remote_xfer_side._prepared, there
+                handle._remote, handle._direction = remote, DIRECTIONS[operation]
                 handle._notification, handle._transfer = notif_msg, None
                 return handle
         sides = local_xfer_side, local_indices, remote_xfer_side, remote_indices
-        return self._pick(direction, *sides, notif_msg)
+        return self._pick(DIRECTIONS[operation], *sides, notif_msg)
 
     def _pick(
         self,
