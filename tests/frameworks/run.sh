@@ -1,8 +1,9 @@
 #!/bin/sh
-# Runs the real SGLang and vLLM on this checkout of pyxfer, on the CPU.
+# Runs the real SGLang, vLLM, LMCache and Ray on this checkout of pyxfer, on the CPU.
 #
-#     run.sh [sglang|vllm]...
+#     run.sh [sglang|vllm|nixl]...
 #
+# `nixl` is NIXL's other callers. NIXL itself is installed nowhere.
 # The first run makes an environment of about 3 GB for each, under $CLIENTS.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
@@ -29,12 +30,19 @@ hub.snapshot_download('HuggingFaceTB/SmolLM2-135M-Instruct', local_dir=sys.argv[
                       allow_patterns=['*.json', '*.safetensors', '*.txt'])" "$venv/model"
 }
 
+install_nixl() {
+    pip install ray==2.61.0 aiofile aiofiles aiohttp blake3 cachetools msgspec numba nvtx \
+        opentelemetry-sdk prometheus-client psutil py-cpuinfo pyzmq sortedcontainers
+    pip install --no-deps lmcache==0.5.7.post1
+}
+
 # The frameworks listen on every interface, so they get a network that has only loopback.
 check() {
     echo "== $client, $1"
     shift
     [ "$(id -u)" = 0 ] && as_root= || as_root=-r
     PATH=$venv/bin:$PATH VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_OFFLINE=1 \
+        RAY_USAGE_STATS_ENABLED=0 LMCACHE_TRACK_USAGE=false \
         unshare $as_root -n sh -c 'ip link set lo up && exec env "$@"' sh "$@"
 }
 
@@ -48,6 +56,11 @@ check_sglang() {
         done
         check "plugin, $mooncake Mooncake" SGLANG_PLUGINS=pyxfer python "$here/sglang_pd.py"
     done
+    for transport in tcp shm; do
+        check "as NIXL, $transport" PYXFER_TRANSPORTS=$transport \
+            pyxfer run --nixl -- python "$here/sglang_pd.py" --nixl
+    done
+    check "HiCache on disk" pyxfer run --nixl -- python "$here/sglang_nixl_disk.py"
     check "HiCache" pyxfer run -- python "$here/sglang_hicache.py"
     for transport in tcp shm; do
         check "late writes, pyxfer run, $transport" PYXFER_TRANSPORTS=$transport \
@@ -69,13 +82,27 @@ check_vllm() {
             pyxfer run -- python "$here/vllm_pd.py" "$venv/model"
     done
     check "connector module" python "$here/vllm_pd.py" "$venv/model" pyxfer.compat.vllm
+    check "as NIXL, reading, tcp" PYXFER_TRANSPORTS=tcp \
+        pyxfer run --nixl -- python "$here/vllm_pd.py" "$venv/model" --nixl
+    check "as NIXL, pushing, shm" \
+        pyxfer run --nixl -- python "$here/vllm_pd.py" "$venv/model" --nixl-push
 }
 
-[ $# -gt 0 ] || set -- sglang vllm
+check_nixl() {
+    check "the contract" pyxfer run --nixl -- python "$here/nixl_contract.py" --better
+    for transport in tcp shm; do
+        check "LMCache, $transport" PYXFER_TRANSPORTS=$transport \
+            pyxfer run --nixl -- python "$here/lmcache_nixl.py"
+        check "Ray, $transport" PYXFER_TRANSPORTS=$transport \
+            pyxfer run --nixl -- python "$here/ray_nixl.py"
+    done
+}
+
+[ $# -gt 0 ] || set -- sglang vllm nixl
 for client; do
     case $client in
-    sglang | vllm) ;;
-    *) echo "usage: run.sh [sglang|vllm]..." >&2 && exit 2 ;;
+    sglang | vllm | nixl) ;;
+    *) echo "usage: run.sh [sglang|vllm|nixl]..." >&2 && exit 2 ;;
     esac
     venv=$CLIENTS/$client
     if [ ! -e "$venv/ready" ]; then

@@ -50,7 +50,7 @@ class Prefill(processes.Part):
         self.manager = pd.manager(s, pd.PREFILL, rank, port, *self.memory)
 
     def open(self):
-        self.sender = pd.MooncakeKVSender(self.manager, self.address, ROOM)
+        self.sender = pd.kv_class("SENDER")(self.manager, self.address, ROOM)
 
     def send(self):
         pd.reach(self.sender, KVPoll.WaitingForInput)
