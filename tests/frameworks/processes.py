@@ -40,7 +40,7 @@ class Process:
     """
 
     def __init__(self, stack, kind, *arguments, released=False):
-        assert "pyxfer" not in sys.modules
+        assert not (released and "pyxfer" in sys.modules)
         self._link, theirs = mp.Pipe()
         self._process = mp.get_context("fork").Process(
             target=_serve, args=(theirs, kind, arguments, released)

@@ -31,8 +31,8 @@ hub.snapshot_download('HuggingFaceTB/SmolLM2-135M-Instruct', local_dir=sys.argv[
 }
 
 install_nixl() {
-    pip install ray==2.61.0 aiofile aiofiles aiohttp blake3 cachetools msgspec numba nvtx \
-        opentelemetry-sdk prometheus-client psutil py-cpuinfo pyzmq sortedcontainers
+    pip install ray==2.61.0 aiofile aiofiles aiohttp blake3 cachetools cryptography msgspec \
+        numba nvtx opentelemetry-sdk prometheus-client psutil py-cpuinfo pyzmq sortedcontainers
     pip install --no-deps lmcache==0.5.7.post1
 }
 
@@ -93,7 +93,7 @@ check_nixl() {
     for transport in tcp shm; do
         check "LMCache, $transport" PYXFER_TRANSPORTS=$transport \
             pyxfer run --nixl -- python "$here/lmcache_nixl.py"
-        check "Ray, $transport" PYXFER_TRANSPORTS=$transport \
+        check "Ray, $transport" HOME="$venv" PYXFER_TRANSPORTS=$transport \
             pyxfer run --nixl -- python "$here/ray_nixl.py"
     done
 }
