@@ -40,8 +40,10 @@ pyxfer_status pyxfer_accept_all_notifications(pyxfer_engine *engine);
 pyxfer_status pyxfer_connect_exactly(pyxfer_engine *engine, const char *address,
                                      uint64_t generation, const char *secret, pyxfer_peer **peer);
 
-/* Cancels the handle's transfers, except detached ones, and waits for them. */
-pyxfer_status pyxfer_peer_cancel(pyxfer_peer *peer);
+/* Cancels the handle's transfers, except detached ones. Unless another is submitted, its
+ * connections are dropped two seconds later, or once those have ended. Closing waits up to five for
+ * them. */
+pyxfer_status pyxfer_peer_rest(pyxfer_peer *peer);
 
 /* Of a transfer that has failed: whether it had asked for its notification to be delivered. */
 int pyxfer_may_have_notified(pyxfer_transfer *transfer);
@@ -56,7 +58,12 @@ typedef struct pyxfer_snapshot_entry {
 typedef struct pyxfer_snapshot {
     size_t count;
     const pyxfer_snapshot_entry *entries;
+    uint32_t *furthest; /* for each entry, the one up to there that reaches furthest */
+    pyxfer_region newest_key;
 } pyxfer_snapshot;
+
+/* Fills in the last two members. Errors: LIMIT. */
+pyxfer_status pyxfer_index_snapshot(pyxfer_snapshot *snapshot);
 
 /* Each row is an address, a length and a device. With five columns, a stride and a count follow. */
 typedef struct pyxfer_descriptors {

@@ -72,7 +72,8 @@ pyxfer_status pyxfer_region_describe(pyxfer_engine *engine, pyxfer_region region
     if (context_check_open(&engine->context, call_error()))
         return PYXFER_CLOSED;
     struct region *found =
-        region ? context_find_region(&engine->context, region, 0, LOCAL_READ) : NULL;
+        region ? context_find_region(&engine->context, &(struct region_query){.key = region})
+               : NULL;
     pyxfer_status status = found ? call_describe_region(found, &found->local.location, info)
                                  : error_set(call_error(), PYXFER_STALE,
                                              "the region is not registered with this engine");

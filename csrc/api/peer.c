@@ -66,10 +66,10 @@ pyxfer_status pyxfer_peer_next_region(pyxfer_peer *peer, uint64_t address, pyxfe
     return describe_region(peer, NULL, after, info);
 }
 
-pyxfer_status pyxfer_peer_cancel(pyxfer_peer *peer)
+pyxfer_status pyxfer_peer_rest(pyxfer_peer *peer)
 {
     CALL_REQUIRE(call_engine_of_peer(peer), peer);
-    peer_cancel(peer);
+    peer_rest(peer);
     return PYXFER_OK;
 }
 

@@ -3,6 +3,11 @@
 
 #include "api/call.h"
 
+pyxfer_status pyxfer_index_snapshot(pyxfer_snapshot *snapshot)
+{
+    return snapshot_index(snapshot, call_error());
+}
+
 pyxfer_status pyxfer_prepare(const pyxfer_descriptors *descriptors, const pyxfer_snapshot *snapshot,
                              pyxfer_prepared **prepared)
 {

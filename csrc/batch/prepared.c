@@ -2,11 +2,9 @@
 #include "batch/prepared.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 struct builder {
     const pyxfer_snapshot *snapshot;
-    uint32_t *furthest; /* for each entry, the one up to there that reaches furthest */
     uint64_t kind, pieces;
     struct writer out; /* a pyxfer_prepared */
     pyxfer_run *last;
@@ -17,19 +15,21 @@ static bool has_label(const pyxfer_snapshot_entry *entry, uint64_t kind, uint64_
     return entry->kind == kind && entry->device == device;
 }
 
-/* Returns the highest key. */
-static uint64_t index_snapshot(const pyxfer_snapshot *snapshot, uint32_t *furthest)
+pyxfer_status snapshot_index(pyxfer_snapshot *snapshot, struct error *error)
 {
-    uint64_t newest = 0;
+    if (snapshot->count > PYXFER_MAX_REGIONS)
+        return error_set(error, PYXFER_LIMIT, "an engine holds at most %d regions",
+                         PYXFER_MAX_REGIONS);
+    uint32_t *furthest = snapshot->furthest;
     for (uint32_t i = 0; i < snapshot->count; i++) {
         const pyxfer_snapshot_entry *entry = &snapshot->entries[i];
         const pyxfer_snapshot_entry *before = i ? &snapshot->entries[furthest[i - 1]] : NULL;
         bool is_inside = before && has_label(before, entry->kind, entry->device) &&
                          before->address + before->length >= entry->address + entry->length;
         furthest[i] = is_inside ? furthest[i - 1] : i;
-        newest = MAX(newest, entry->key);
+        snapshot->newest_key = MAX(snapshot->newest_key, entry->key);
     }
-    return newest;
+    return PYXFER_OK;
 }
 
 static bool holds(const pyxfer_snapshot_entry *entry, uint64_t address, uint64_t length)
@@ -54,7 +54,8 @@ static const pyxfer_snapshot_entry *find_entry(const struct builder *builder, ui
         else
             low = (low + high) / 2 + 1;
     }
-    const pyxfer_snapshot_entry *found = low ? &entries[builder->furthest[low - 1]] : NULL;
+    const pyxfer_snapshot_entry *found =
+        low ? &entries[builder->snapshot->furthest[low - 1]] : NULL;
     return found && has_label(found, builder->kind, device) && holds(found, address, length) ? found
                                                                                              : NULL;
 }
@@ -127,27 +128,17 @@ static pyxfer_status add_rows(struct builder *builder, const pyxfer_descriptors 
 pyxfer_status prepared_new(const pyxfer_descriptors *descriptors, const pyxfer_snapshot *snapshot,
                            pyxfer_prepared **prepared, struct error *error)
 {
-    if (snapshot->count > PYXFER_MAX_REGIONS)
-        return error_set(error, PYXFER_LIMIT, "an engine holds at most %d regions",
-                         PYXFER_MAX_REGIONS);
-    struct builder builder = {.snapshot = snapshot,
-                              .furthest = calloc(snapshot->count + 1, sizeof(uint32_t)),
-                              .kind = descriptors->kind};
-    if (!builder.furthest || !writer_extend(&builder.out, sizeof **prepared)) {
-        free(builder.furthest);
+    struct builder builder = {.snapshot = snapshot, .kind = descriptors->kind};
+    if (!writer_extend(&builder.out, sizeof **prepared))
         return error_no_memory(error);
-    }
-    uint64_t newest = index_snapshot(snapshot, builder.furthest);
-    pyxfer_status status = add_rows(&builder, descriptors, error);
-    free(builder.furthest);
-    if (status) {
+    if (add_rows(&builder, descriptors, error)) {
         writer_free(&builder.out);
-        return status;
+        return error->status;
     }
     *prepared = (pyxfer_prepared *)builder.out.data;
     **prepared = (pyxfer_prepared){
         .pieces = builder.pieces,
-        .newest_key = descriptors->are_offsets ? 0 : newest,
+        .newest_key = descriptors->are_offsets ? 0 : snapshot->newest_key,
         .run_count = (builder.out.length - sizeof **prepared) / sizeof(pyxfer_run),
         .runs = (pyxfer_run *)(*prepared + 1),
     };

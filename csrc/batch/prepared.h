@@ -5,6 +5,7 @@
 
 #include <pyxfer_private.h>
 
+pyxfer_status snapshot_index(pyxfer_snapshot *snapshot, struct error *error);
 pyxfer_status prepared_new(const pyxfer_descriptors *descriptors, const pyxfer_snapshot *snapshot,
                            pyxfer_prepared **prepared, struct error *error);
 

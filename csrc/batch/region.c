@@ -93,18 +93,26 @@ static bool serves_better(const struct region *a, const struct region *b, enum r
     return a->address + a->length > b->address + b->length;
 }
 
+static bool is_too_new(const struct region *region, const struct region_query *query)
+{
+    return query->newest_key && region->key > query->newest_key;
+}
+
 /* One that has bytes in common with `like`. If that is one byte, the best for the use. */
 static struct region *find_range(const struct region_table *table, const struct region *like,
-                                 enum region_use use)
+                                 const struct region_query *query)
 {
     struct region *best = find(like, &table->by_address, compare_ranges);
+    if (best && is_too_new(best, query))
+        best = NULL;
     if (!table->overlapping)
         return best;
     struct region_cursor from = {like->address - MIN(like->address, table->longest), 0};
     for (struct region *other;
          (other = first_after(&table->overlapping, from)) && compare_ranges(other, like) <= 0;
          from = region_cursor(other))
-        if (!compare_ranges(other, like) && (!best || serves_better(other, best, use)))
+        if (!compare_ranges(other, like) && !is_too_new(other, query) &&
+            (!best || serves_better(other, best, query->use)))
             best = other;
     return best;
 }
@@ -121,7 +129,8 @@ static void unlink_region(struct region_table *table, struct region *region)
 
 pyxfer_status table_add(struct region_table *table, struct region *region, struct error *error)
 {
-    struct region *other = region->may_overlap ? NULL : find_range(table, region, LOCAL_READ);
+    struct region *other =
+        region->may_overlap ? NULL : find_range(table, region, &(struct region_query){0});
     if (other)
         return error_set(error, PYXFER_OVERLAP,
                          "the %" PRIu64 " bytes at 0x%" PRIx64 " overlap the %s", region->length,
@@ -163,15 +172,15 @@ struct region *table_find_name(const struct region_table *table, const char *nam
     return find(&(struct region){.name = name}, &table->by_name, compare_names);
 }
 
-struct region *table_hold(void *context, uint64_t key, uint64_t address, enum region_use use)
+struct region *table_hold(void *context, const struct region_query *query)
 {
     const struct region_table *table = context;
-    if (key)
-        return region_hold(table_find_key(table, key));
+    if (query->key)
+        return region_hold(table_find_key(table, query->key));
     struct region like; /* no initialiser: this is on the path of every transfer */
-    like.address = address;
+    like.address = query->address;
     like.length = 1;
-    return region_hold(find_range(table, &like, use));
+    return region_hold(find_range(table, &like, query));
 }
 
 struct region *table_next(const struct region_table *table, struct region_cursor cursor)

@@ -86,10 +86,15 @@ void table_remove(struct region_table *table, struct region *region);
 
 struct region *table_find_key(const struct region_table *table, uint64_t key);
 struct region *table_find_name(const struct region_table *table, const char *name);
-/* Finds a region by key or, if that is 0, by an address in it, and holds it. Of several, it takes
- * one that permits the use, and of those the one that reaches furthest. */
-struct region *table_hold(void *table, uint64_t key, uint64_t address, enum region_use use);
-typedef struct region *region_finder(void *context, uint64_t key, uint64_t address,
-                                     enum region_use use);
+/* A region by its key or, if that is 0, by an address in it. Of several, it is one that permits the
+ * use, and of those the one that reaches furthest. */
+struct region_query {
+    uint64_t key, address;
+    enum region_use use;
+    uint64_t newest_key; /* unless 0, regions that were registered after that one do not count */
+};
+/* Finds a region, and holds it. */
+struct region *table_hold(void *table, const struct region_query *query);
+typedef struct region *region_finder(void *context, const struct region_query *query);
 /* The first after the cursor. With a key of 0, that may start at the cursor's address. */
 struct region *table_next(const struct region_table *table, struct region_cursor cursor);

@@ -105,16 +105,10 @@ static enum region_use use_of(const struct resolver *resolver)
 static struct region *find_region(const struct range_side *side, uint64_t start,
                                   const struct resolver *resolver)
 {
-    enum region_use use = use_of(resolver);
-    struct region *region =
-        side->preferred_key ? resolver->find(resolver->context, side->preferred_key, 0, use) : NULL;
-    if (region)
-        return region;
-    region = resolver->find(resolver->context, side->key, start, use);
-    if (!region || !side->newest_key || region->key <= side->newest_key)
-        return region;
-    region_release(region);
-    return NULL;
+    struct region_query query = {side->preferred_key, start, use_of(resolver), side->newest_key};
+    struct region *region = query.key ? resolver->find(resolver->context, &query) : NULL;
+    query.key = side->key;
+    return region ? region : resolver->find(resolver->context, &query);
 }
 
 /* Gives the held region that a piece lies in, and where the pieces that share it end. */

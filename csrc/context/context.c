@@ -2,12 +2,11 @@
 
 #include <string.h>
 
-struct region *context_find_region(void *argument, uint64_t key, uint64_t address,
-                                   enum region_use use)
+struct region *context_find_region(void *argument, const struct region_query *query)
 {
     struct context *context = argument;
     pthread_rwlock_rdlock(&context->regions_lock);
-    struct region *region = table_hold(&context->regions, key, address, use);
+    struct region *region = table_hold(&context->regions, query);
     pthread_rwlock_unlock(&context->regions_lock);
     return region;
 }

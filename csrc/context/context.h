@@ -56,8 +56,7 @@ static inline void context_end_call(struct context *context)
 }
 
 /* As table_hold() and table_next() on the engine's own regions. Both give a held one, or NULL. */
-struct region *context_find_region(void *argument, uint64_t key, uint64_t address,
-                                   enum region_use use);
+struct region *context_find_region(void *argument, const struct region_query *query);
 struct region *context_next_region(struct context *context, struct region_cursor cursor);
 
 const char *transport_name(unsigned index);

@@ -116,6 +116,7 @@ static void end_all_work(struct pyxfer_engine *engine)
     struct error why;
     error_engine_closed(&why);
     target_end_arrivals(engine->target, &why);
+    initiator_await_detached(engine->initiator);
     initiator_end_transfers(engine->initiator, &why);
     int64_t deadline = clock_now() + LINGER_TIME;
     target_await_acknowledgement(engine->target, deadline);

@@ -42,6 +42,13 @@ struct pyxfer_peer *initiator_next_peer(struct initiator *initiator, struct pyxf
     return next;
 }
 
+void initiator_await_detached(struct initiator *initiator)
+{
+    int64_t began = clock_now();
+    EACH_PEER (peer, initiator)
+        peer_await_detached(peer, began);
+}
+
 void initiator_end_transfers(struct initiator *initiator, const struct error *why)
 {
     EACH_PEER (peer, initiator) {

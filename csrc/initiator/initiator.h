@@ -13,6 +13,7 @@ struct initiator *initiator_new(struct context *context); /* NULL if there is no
 void initiator_free(struct initiator *initiator);
 
 /* The steps of closing, once the context is closed. Each has been done on return. */
+void initiator_await_detached(struct initiator *initiator);
 void initiator_end_transfers(struct initiator *initiator, const struct error *why);
 void initiator_await_acknowledgement(struct initiator *initiator, int64_t deadline);
 void initiator_end_sessions(struct initiator *initiator, const struct error *why);
@@ -29,7 +30,7 @@ void initiator_count(const struct initiator *initiator, pyxfer_counters *counter
 /* Adds an object for each peer to an array. */
 void initiator_report(struct initiator *initiator, struct json *json);
 
-/* Peers. peer_close() and peer_cancel() return once the transfers that they end are complete. */
+/* Peers. peer_close() and peer_rest() return once the transfers that they end are complete. */
 struct peer_terms {
     const char *name;    /* empty if any will do */
     uint64_t generation; /* 0 if any will do */
@@ -39,7 +40,7 @@ pyxfer_status peer_open(struct initiator *initiator, const char *address, struct
                         struct pyxfer_peer **opened, struct error *error);
 pyxfer_status peer_set_address(struct pyxfer_peer *peer, const char *address, struct error *error);
 void peer_close(struct pyxfer_peer *peer);
-void peer_cancel(struct pyxfer_peer *peer); /* all but detached ones */
+void peer_rest(struct pyxfer_peer *peer); /* see pyxfer_peer_rest() */
 void peer_release(struct pyxfer_peer *peer);
 struct context *peer_context(const struct pyxfer_peer *peer);
 void peer_describe(struct pyxfer_peer *peer, pyxfer_peer_info *info);

@@ -3,6 +3,7 @@ c_sources += files(
   'failover.c',
   'initiator.c',
   'messages.c',
+  'notifiers.c',
   'parts.c',
   'path.c',
   'peer.c',

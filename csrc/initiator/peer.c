@@ -10,6 +10,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define REST_TIME (2 * SECOND)
+#define DETACHED_TIME (5 * SECOND)
+
+static void rest_has_passed(struct timer *timer)
+{
+    struct outgoing_session *session = CONTAINER_OF(timer, struct outgoing_session, rest_timer);
+    if (session->peer->unfinished)
+        timer_set(session->base.domain, timer, clock_now() + REST_TIME);
+    else
+        session_end(&session->base, &(struct error){PYXFER_CANCELLED, "the peer was removed"});
+}
+
 static void poll_lookup(struct timer *timer)
 {
     struct outgoing_session *session = CONTAINER_OF(timer, struct outgoing_session, lookup_timer);
@@ -37,6 +49,7 @@ static void session_ended(struct session *base, const struct error *why)
     struct outgoing_session *session = outgoing_of(base);
     struct pyxfer_peer *peer = session->peer;
     timer_cancel(base->domain, &session->lookup_timer);
+    timer_cancel(base->domain, &session->rest_timer);
     timer_cancel(base->domain, &session->paths.timer);
     paths_give_up(&session->paths);
     peer->session = NULL;
@@ -71,8 +84,10 @@ void peer_connect(struct pyxfer_peer *peer)
                                            .tick = session_ticked,
                                            .ended = session_ended,
                                            .destroy = session_destroy};
-    if (peer->session)
+    if (peer->session) {
+        timer_cancel(&peer->domain, &peer->session->rest_timer);
         return;
+    }
     struct error error;
     struct outgoing_session *session = calloc(1, sizeof *session);
     if (!session) {
@@ -89,7 +104,9 @@ void peer_connect(struct pyxfer_peer *peer)
                                        .rail_ops = &outgoing_rail_ops,
                                        .budget = &peer->initiator->probes,
                                        .timer.fire = choose_routes_again};
+    session->rest_timer.fire = rest_has_passed;
     list_init(&session->routes);
+    list_init(&session->notifiers);
     scheduler_init(&session->scheduler);
     session_start(&session->base, &ops, peer->context, &peer->domain, &peer->sessions);
     if (lookup_start(&peer->endpoint, &session->lookup, &error))
@@ -172,10 +189,17 @@ pyxfer_status peer_open(struct initiator *initiator, const char *address, struct
     return status;
 }
 
+void peer_await_detached(struct pyxfer_peer *peer, int64_t began)
+{
+    while (peer->detached && clock_now() < began + DETACHED_TIME)
+        domain_wait(&peer->domain, began + DETACHED_TIME);
+}
+
 void peer_close(struct pyxfer_peer *peer)
 {
     static const struct error why = {PYXFER_CANCELLED, "the peer handle was closed"};
     domain_lock(&peer->domain);
+    peer_await_detached(peer, clock_now());
     peer->is_closed = true;
     transfers_end_all(peer, &why);
     if (peer->session)
@@ -185,13 +209,15 @@ void peer_close(struct pyxfer_peer *peer)
     domain_unlock(&peer->domain);
 }
 
-void peer_cancel(struct pyxfer_peer *peer)
+void peer_rest(struct pyxfer_peer *peer)
 {
     static const struct error why = {PYXFER_CANCELLED, "the peer was removed"};
     domain_lock(&peer->domain);
     LIST_EACH (transfer, &peer->transfers, struct transfer, node)
         if (!(transfer->flags & PYXFER_DETACHED))
             transfer_end(transfer, &why);
+    if (peer->session)
+        timer_set(&peer->domain, &peer->session->rest_timer, clock_now() + REST_TIME);
     while (!list_empty(&peer->draining))
         domain_wait(&peer->domain, NEVER);
     domain_unlock(&peer->domain);

@@ -42,6 +42,8 @@ struct pyxfer_peer {
     struct list draining;  /* and those that are, as their memory is still in use */
     size_t unfinished;     /* on both lists */
     size_t uncounted;      /* of those, the ones that `max_pending` does not hold */
+    size_t detached;       /* and the ones that nobody waits for */
+    bool is_losing_notifications;
     struct transfer_counters counters;
 
     /* route.c: what carries host memory, and why. CONTROL_TRANSPORT stands for nothing. */
@@ -55,6 +57,7 @@ struct outgoing_session {
     bool has_opened;
     struct lookup *lookup;
     struct timer lookup_timer;
+    struct timer rest_timer; /* see peer_rest() */
 
     struct region_table regions; /* our copy of the target's */
     struct location gpu;         /* of its last shareable region, if any */
@@ -64,6 +67,7 @@ struct outgoing_session {
 
     /* transfer.c */
     struct map awaiting_answers; /* transfers by id */
+    struct list notifiers;       /* transfers, see notifiers.h */
     struct map grant_holders;    /* transfers, grouped by grant */
     size_t draining;             /* its share of the peer's list */
     uint64_t revoked, confirmed; /* the target numbers its revocations, and we confirm them */
@@ -81,6 +85,8 @@ static inline struct outgoing_session *peer_open_session(const struct pyxfer_pee
 }
 
 pyxfer_status peer_check_open(const struct pyxfer_peer *peer, struct error *error);
+/* Waits for the transfers that nobody else waits for, while the application leaves. */
+void peer_await_detached(struct pyxfer_peer *peer, int64_t began);
 /* Starts a session, unless there is one. If that fails, the peer's transfers fail. */
 void peer_connect(struct pyxfer_peer *peer);
 

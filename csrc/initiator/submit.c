@@ -13,13 +13,11 @@
 #define MAX_UNCOUNTED 65536
 
 /* A large batch takes milliseconds to check, so this holds the lock only for each lookup. */
-static struct region *find_remote(void *context, uint64_t key, uint64_t address,
-                                  enum region_use use)
+static struct region *find_remote(void *context, const struct region_query *query)
 {
     struct pyxfer_peer *peer = context;
     domain_lock(&peer->domain);
-    struct region *region =
-        peer->session ? table_hold(&peer->session->regions, key, address, use) : NULL;
+    struct region *region = peer->session ? table_hold(&peer->session->regions, query) : NULL;
     domain_unlock(&peer->domain);
     return region;
 }
@@ -185,6 +183,7 @@ static struct transfer *transfer_new(struct pyxfer_peer *peer, bool writes,
     handle_init(&transfer->handle, &peer->domain, &peer->context->completions, options->timeout);
     list_init(&transfer->in_queue);
     list_init(&transfer->unsent);
+    list_init(&transfer->in_notifiers);
     return transfer;
 }
 

@@ -1,6 +1,7 @@
 #include "initiator/transfer.h"
 
 #include "batch/coverage.h"
+#include "initiator/notifiers.h"
 
 #include <inttypes.h>
 
@@ -20,8 +21,7 @@ pyxfer_status transfer_check_remote(struct transfer *transfer, region_finder *fi
     return status;
 }
 
-/* Begins a message that the target will answer. */
-static struct writer *begin_question(struct transfer *transfer, enum message_kind kind)
+struct writer *transfer_begin_question(struct transfer *transfer, enum message_kind kind)
 {
     struct outgoing_session *session = transfer->session;
     struct writer *out = session_begin(&session->base, kind);
@@ -45,7 +45,7 @@ static void send_abort(const struct transfer *transfer, const struct error *why)
 static void request_to_send(struct transfer *transfer)
 {
     struct session *session = &transfer->session->base;
-    struct writer *out = begin_question(transfer, MESSAGE_REQUEST_TO_SEND);
+    struct writer *out = transfer_begin_question(transfer, MESSAGE_REQUEST_TO_SEND);
     put_u64(out, transfer->request.text ? 0 : transfer->request.key);
     put_u8(out, !!(transfer->flags & PYXFER_MORE));
     if (session_has(session, FEATURE_REQUESTS))
@@ -69,7 +69,7 @@ static void send_destination(struct transfer *transfer)
         do {
             size_t length = MIN(rest.rest.length, DESTINATION_CHUNK);
             struct bytes chunk = {length ? reader_take(&rest, length) : NULL, length};
-            struct writer *out = begin_question(transfer, MESSAGE_DESTINATION);
+            struct writer *out = transfer_begin_question(transfer, MESSAGE_DESTINATION);
             put_u8(out, (rest.rest.length ? DESTINATION_CONTINUES : 0) |
                             (transfer->writes ? 0 : DESTINATION_IS_READ));
             put_bytes(out, chunk);
@@ -138,20 +138,6 @@ static bool end_if_peer_lacks(struct transfer *transfer, const char *what)
     return true;
 }
 
-/* Sends what does not fit a commit, and returns the rest. */
-static struct bytes send_notification_parts(const struct transfer *transfer)
-{
-    struct session *session = &transfer->session->base;
-    struct bytes rest = {transfer->notification, transfer->notification_length};
-    for (; rest.length > PYXFER_MAX_NOTIFICATION;
-         rest.data += PYXFER_MAX_NOTIFICATION, rest.length -= PYXFER_MAX_NOTIFICATION) {
-        put_bytes(session_begin(session, MESSAGE_NOTIFICATION_PART),
-                  (struct bytes){rest.data, PYXFER_MAX_NOTIFICATION});
-        session_send(session);
-    }
-    return rest;
-}
-
 static void commit(struct transfer *transfer)
 {
     struct pyxfer_transfer *handle = &transfer->handle;
@@ -164,10 +150,12 @@ static void commit(struct transfer *transfer)
     if (order != PART_MAY_COMMIT || end_if_incomplete(transfer) ||
         (transfer->commit_flags & COMMIT_IS_LAST && end_if_peer_lacks(transfer, "pipeline stages")))
         return;
-    struct bytes notification = send_notification_parts(transfer);
-    struct writer *out = begin_question(transfer, MESSAGE_COMMIT);
+    if (!notifier_send_parts(transfer))
+        return;
+    struct writer *out = transfer_begin_question(transfer, MESSAGE_COMMIT);
     put_u8(out, transfer->commit_flags);
-    put_bytes(out, notification);
+    put_bytes(out, (struct bytes){transfer->notification + transfer->notified,
+                                  transfer->notification_length - transfer->notified});
     if (transfer->commit_flags & COMMIT_HAS_REQUEST && session_has(session, FEATURE_REQUESTS))
         put_u64(out, transfer->batch.bytes);
     session_send(session);
@@ -183,7 +171,7 @@ static bool check(struct transfer *transfer)
     if (transfer->has_synced) {
         transfer_end(transfer, &error);
     } else {
-        begin_question(transfer, MESSAGE_SYNC);
+        transfer_begin_question(transfer, MESSAGE_SYNC);
         session_send(&transfer->session->base);
         transfer->has_synced = transfer->awaits_sync = true;
     }
@@ -318,8 +306,22 @@ static void count(const struct transfer *transfer)
     histogram_add(&peer->latency, clock_now() - transfer->handle.submitted);
 }
 
+/* Only the log can tell of its failure. It tells of the first in a row. */
+static void complete_detached(const struct transfer *transfer)
+{
+    struct pyxfer_peer *peer = transfer->peer;
+    const struct error *error = &transfer->handle.error;
+    if (error->status && !peer->is_losing_notifications)
+        log_write(&peer->context->log, LOG_WARNING, "notifications to %s may be lost: %s",
+                  peer->address, error->message);
+    peer->is_losing_notifications = error->status;
+    peer->detached--;
+}
+
 static void complete(struct transfer *transfer)
 {
+    if (transfer->flags & PYXFER_DETACHED)
+        complete_detached(transfer);
     count(transfer);
     list_remove(&transfer->node);
     batch_free(&transfer->batch);
@@ -393,6 +395,7 @@ void transfer_end(struct transfer *transfer, const struct error *why)
         map_remove(&session->awaiting_answers, &transfer->id);
         group_leave(&session->grant_holders, &transfer->grant);
     }
+    notifier_leave(transfer);
     if (transfer->part)
         leave_request(transfer, why);
     if (why && transfer->is_scheduled)
@@ -497,6 +500,7 @@ bool transfer_start(struct transfer *transfer)
     timer_set(handle->domain, &handle->timer, handle->deadline);
     list_append(&peer->transfers, &transfer->node);
     peer->unfinished++;
+    peer->detached += !!(transfer->flags & PYXFER_DETACHED);
     peer->uncounted += transfer_is_uncounted(transfer);
     return true;
 }

@@ -35,8 +35,9 @@ struct transfer {
     uint32_t retries, transports_used;
     int64_t started;
 
-    size_t notification_length;
-    uint8_t notification[]; /* then the request's text */
+    struct list in_notifiers;
+    size_t notification_length, notified; /* bytes that have gone ahead of the commit */
+    uint8_t notification[];               /* then the request's text */
 };
 
 static inline struct transfer *transfer_of(struct pyxfer_transfer *handle)
@@ -52,6 +53,9 @@ static inline bool transfer_is_uncounted(const struct transfer *transfer)
 /* Checks the peer's side of the batch against a table. */
 pyxfer_status transfer_check_remote(struct transfer *transfer, region_finder *find, void *context,
                                     struct error *error);
+
+/* Begins a message about the transfer, which the target may answer. */
+struct writer *transfer_begin_question(struct transfer *transfer, enum message_kind kind);
 
 struct part_scope request_scope(const struct pyxfer_peer *peer, struct request_id request);
 

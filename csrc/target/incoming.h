@@ -40,8 +40,9 @@ struct incoming_session {
     struct session base;
     struct target *target;
     struct region_cursor announced; /* regions.c: the last; in the end at address UINT64_MAX */
-    struct writer notification;     /* messages.c: the parts before the next commit */
-    bool misses_regions;            /* as they overlap, which has been logged */
+    uint64_t notifier;              /* messages.c: the transfer that has sent these parts */
+    struct writer notification;
+    bool misses_regions; /* as they overlap, which has been logged */
 
     /* revocation.c: we number them, and the initiator confirms that it has let go. */
     uint64_t revoked, confirmed;

@@ -24,8 +24,18 @@ static pyxfer_status receive_connect_info(struct incoming_session *session, stru
     return connect_info_deliver(&rail->member, info.blob, error);
 }
 
-static void receive_notification_part(struct incoming_session *session, struct reader *in)
+/* Parts come from one transfer at a time. One that has ended halfway has left its own behind. */
+static void follow_notifier(struct incoming_session *session, uint64_t id)
 {
+    if (session->notifier != id)
+        writer_free(&session->notification);
+    session->notifier = id;
+}
+
+static void receive_notification_part(struct incoming_session *session, uint64_t id,
+                                      struct reader *in)
+{
+    follow_notifier(session, id);
     struct bytes part = get_bytes(in);
     in->failed |= !session->base.context->notifications.accepts_all ||
                   session->notification.length + part.length > PYXFER_LENIENT_MAX_NOTIFICATION;
@@ -33,10 +43,11 @@ static void receive_notification_part(struct incoming_session *session, struct r
         put_raw(&session->notification, part.data, part.length);
 }
 
-static pyxfer_status deliver(struct incoming_session *session, struct bytes last,
+static pyxfer_status deliver(struct incoming_session *session, uint64_t id, struct bytes last,
                              struct error *error)
 {
     struct context *context = session->base.context;
+    follow_notifier(session, id);
     if (session->notification.failed)
         return error_no_memory(error);
     return notifications_add(&context->notifications, session->base.identity.name,
@@ -59,8 +70,9 @@ static void receive_commit(struct incoming_session *session, uint64_t id, struct
     if (flags & COMMIT_FLUSHES && session->confirmed < session->remapped)
         error_set(&error, PYXFER_STALE, "the peer's GPU memory was remapped in mid-transfer");
     bool failed = error.status || (flags & COMMIT_HAS_REQUEST && rts_check(session, id, &error)) ||
-                  (flags & COMMIT_NOTIFIES && deliver(session, notification, &error));
-    writer_free(&session->notification);
+                  (flags & COMMIT_NOTIFIES && deliver(session, id, notification, &error));
+    if (session->notifier == id)
+        writer_free(&session->notification);
     struct writer *out = session_begin(&session->base, MESSAGE_COMMITTED);
     put_u64(out, id);
     put_outcome(out, failed ? &error : NULL);
@@ -99,10 +111,6 @@ pyxfer_status target_receive_message(struct session_rail *via, enum message_kind
     struct incoming_session *session = incoming_of(via->session);
     if (kind == MESSAGE_CONNECT_INFO)
         return receive_connect_info(session, in, error);
-    if (kind == MESSAGE_NOTIFICATION_PART) {
-        receive_notification_part(session, in);
-        return PYXFER_OK;
-    }
     uint64_t number = get_u64(in);
     switch (kind) {
     case MESSAGE_SYNC:
@@ -115,6 +123,9 @@ pyxfer_status target_receive_message(struct session_rail *via, enum message_kind
         struct bytes chunk = get_bytes(in);
         return in->failed ? PYXFER_OK : rts_describe(session, number, flags, chunk, error);
     }
+    case MESSAGE_NOTIFICATION_PART:
+        receive_notification_part(session, number, in);
+        return PYXFER_OK;
     case MESSAGE_COMMIT:
         receive_commit(session, number, in, &incoming_rail_of(via->rail)->flush);
         return PYXFER_OK;

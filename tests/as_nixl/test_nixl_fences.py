@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from as_nixl.agents import PAGE, POOL, Side, finish
-from harness import MIB, SETTLE, eventually, pattern
-from pyxfer.compat.nixl import _metadata, _remotes, nixlBind
+from harness import MIB, eventually, pattern
+from pyxfer.compat.nixl import _metadata, nixlBind
 from relay import Relay, message
 
 FLOOD = {"nbytes": POOL, "times": 100_000}
@@ -77,6 +77,19 @@ def test_another_registration_keeps_its_bytes_open(a, b, owner, count):
     assert np.array_equal(b.pool, wanted) and b.agent.get_new_notifs() == {"a": [b"once"]}
 
 
+def test_a_later_registration_neither_hides_nor_replaces_an_earlier(a, b):
+    b.offer((0, 2 * PAGE), (0, PAGE))
+    a.agent.add_remote_agent(b.agent.get_agent_metadata())
+    b.offer()
+    b.withdraw(0, 2 * PAGE)
+    a.run(a.make("WRITE", b))
+    unrelated = b.agent.register_memory([(b.base + MIB, PAGE, 0, "")], "DRAM")
+    a.agent.add_remote_agent(b.agent.get_partial_agent_metadata(unrelated))
+    with pytest.raises(nixlBind.nixlBackendError, match="unregistered"):
+        a.run(a.make("WRITE", b, PAGE))
+    assert np.array_equal(b.pool[: 2 * PAGE], [*a.pool[:PAGE], *pattern(POOL, 2)[PAGE : 2 * PAGE]])
+
+
 def test_a_transfer_outlives_one_of_two_registrations(a, far, transport):
     a.offer((MIB, MIB))
     far.child.freeze()
@@ -137,16 +150,17 @@ def test_registering_and_deregistering_take_all_or_none(a, b):
     assert not b.engine.stats()["regions"]
 
 
-def test_removing_a_peer_leaves_its_own_transfers_alone(a, b, monkeypatch):
-    monkeypatch.setattr(_remotes, "LINGER", SETTLE / 10)
+def test_removing_a_peer_leaves_its_own_transfers_alone(a, b):
     a.agent.add_remote_agent(b.offer())
     b.agent.add_remote_agent(a.agent.get_agent_metadata())
     theirs, ours = b.make("READ", a, **FLOOD), a.make("READ", b)
     b.agent.transfer(theirs)
+    a.run(ours)
+    connection = ours._remote.connection
     a.agent.send_notif("b", b"last words")
     a.agent.remove_remote_agent(b"b")
     a.agent.remove_remote_agent("b")
-    eventually(lambda: all(peer["direction"] != "outgoing" for peer in a.engine.stats()["peers"]))
+    eventually(lambda: not connection.connected)
     assert b.agent.check_xfer_state(theirs) == "PROC"
     assert b.agent.get_new_notifs() == {"a": [b"last words"]}
     theirs.release()

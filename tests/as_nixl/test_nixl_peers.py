@@ -158,13 +158,49 @@ def test_unread_notifications_are_bounded_and_fail_nothing(a, b, caplog):
     assert caplog.text.count("being dropped") == 1
 
 
-def test_the_last_notification_of_a_process_arrives(b, make_child):
-    def send_and_exit(here, metadata):
+def test_a_notification_longer_than_a_sessions_backlog_arrives(a, b):
+    a.agent.add_remote_agent(b.offer())
+    message = pattern(300 * MIB, 1).tobytes()
+    a.run(a.make("READ", b, notification=message))
+    assert b.agent.get_new_notifs() == {"a": [message]}
+
+
+def test_a_notification_that_is_given_up_halfway_leaves_nothing_behind(a, far):
+    far.child.freeze()
+    handle = a.make("WRITE", far, nbytes=0, notification=bytes(32 * MIB))
+    a.agent.transfer(handle)
+    sent = [b"short", b"long" * 65536]
+    for message in sent:
+        a.agent.send_notif("far", message)
+    handle.release()
+    far.child.thaw()
+    assert far.child.call(lambda here: here.side.notifications(2, "a")) == sent
+
+
+@pytest.mark.parametrize("end", ["exit", "drop", "remove"])
+def test_the_last_notifications_arrive(b, make_child, end):
+    sent = [bytes([number]) * 100_000 for number in range(200)]
+
+    def send_and_leave(here, metadata):
         here.agent = nixl_agent("brief")
         here.agent.add_remote_agent(metadata)
-        eventually(lambda: here.agent._open.remotes.require("b").connection.connected)
-        here.agent.send_notif("b", b"bye")
+        for number in range(200):
+            here.agent.send_notif("b", bytes([number]) * 100_000)
+        if end == "remove":
+            here.agent.remove_remote_agent("b")
+        if end != "exit":
+            del here.agent
 
     with make_child() as child:
-        child.call(send_and_exit, b.offer())
-    assert b.notifications(1, "brief") == [b"bye"]
+        child.call(send_and_leave, b.offer())
+    assert b.agent.get_new_notifs() == {"brief": sent}
+
+
+def test_lost_notifications_are_logged_once(a, far, caplog):
+    far.child.freeze()
+    for _ in range(3):
+        a.agent.send_notif("far", b"unheard")
+    far.child.kill()
+    eventually(lambda: a.engine.stats()["counters"]["errors"] == 3)
+    a.engine.close()
+    assert caplog.text.count("may be lost") == 1

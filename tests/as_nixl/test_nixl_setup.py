@@ -53,7 +53,7 @@ nixl._utils.free_passthru(nixl._utils.malloc_passthru(8))
         ("addr add 2001:db8::1/64 dev v0 nodad", {}, "[2001:db8::1]"),
         (
             "addr add 10.9.0.1/24 dev v0; addr add 10.8.0.1/24 dev v1; route add default dev v0",
-            {"UCX_NET_DEVICES": " V1, "},
+            {"UCX_NET_DEVICES": "lo, V1, "},
             "10.8.0.1",
         ),
     ],
@@ -81,6 +81,7 @@ a._open.remotes.require("b").submitter.submit(16, (0, 0, 0, 0, 0)).wait()
         ({"UCX_TLS": "all", "UCX_NET_DEVICES": "all", "UCX_IB_GID_INDEX": "auto"}, {}, {}),
         ({"UCX_TLS": "tcp", "PYXFER_TRANSPORTS": "shm"}, {}, {}),
         ({"UCX_NET_DEVICES": "a0:1,a1:1"}, {"device_list": "a1"}, {"devices": "a0:1,a1:1"}),
+        ({"UCX_IB_PCI_RELAXED_ORDERING": "N"}, {}, {"rdma_relaxed_ordering": "no"}),
         ({"UCX_NET_DEVICES": "^a0:1"}, {}, {"devices": "^a0:1"}),
         ({}, {"device_list": "a0, a1"}, {"devices": "a0,a1"}),
         ({"UCX_NET_DEVICES": "lo"}, {}, {"interfaces": "lo", "transports": "cuda,shm,tcp"}),

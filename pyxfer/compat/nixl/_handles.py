@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from time import monotonic
 from typing import Any
 
@@ -32,8 +33,8 @@ def prepare(kind: int, rows: Any, columns: int, snapshot: Snapshot) -> Any:
     """A pyxfer_prepared, from a buffer of 64-bit numbers."""
     words = ffi.from_buffer("uint64_t[]", rows)
     members = kind, kind == FILE_SEG, len(words) // columns, columns, words
-    descriptors, (table, _entries) = ffi.new("pyxfer_descriptors *", members), snapshot.in_c()
     try:
+        descriptors, (table, _arrays) = ffi.new("pyxfer_descriptors *", members), snapshot.in_c()
         return _native.create(
             "pyxfer_prepared", lib.pyxfer_free, lib.pyxfer_prepare, descriptors, table
         )
@@ -125,8 +126,10 @@ class nixl_xfer_handle:
 
     def release(self) -> None:
         """On return nothing more is sent from the local memory, or written to it."""
-        transfer = self._transfer
-        if transfer is not None and transfer._status:
+        remote, transfer = self._remote, self._transfer
+        if transfer is not None and transfer._status and remote:
+            with remote.lock:  # another thread's poll may be repeating it
+                self._remote, transfer = None, self._transfer or transfer
             transfer.cancel()
         self._remote = self._transfer = None
 
@@ -168,31 +171,24 @@ class nixl_xfer_handle:
         if not status:
             return "DONE"
         failure = _native.error(status)
-        if self._may_repeat(transfer):
-            self._repeats += 1
-            try:
-                again = self._start(remote)
-            except pyxfer.Error:
-                self._repeats = _MOST_REPEATS
-            else:
-                self._follow(again)
+        with remote.lock, contextlib.suppress(pyxfer.Error):
+            if self._transfer not in (transfer, None):  # another thread has repeated it
+                return "PROC"
+            if self._may_repeat(remote, transfer):
+                self._repeats += 1
+                self._transfer = again = self._start(remote)
+                again._cancel_when_dropped()
                 return "PROC"
         raise errors.of_transfer(failure)
 
-    def _may_repeat(self, failed: pyxfer.Transfer) -> bool:
+    def _may_repeat(self, remote: Remote, failed: pyxfer.Transfer) -> bool:
         """A registration that it used is gone, but an overlapping one may hold the same bytes."""
         return (
             failed._status in (lib.PYXFER_STALE, lib.PYXFER_REVOKED)
+            and self._remote is remote
             and self._repeats < _MOST_REPEATS
             and not lib.pyxfer_may_have_notified(failed._handle)
         )
-
-    def _follow(self, transfer: pyxfer.Transfer) -> None:
-        self._transfer = transfer
-        if transfer._status:
-            transfer._cancel_when_dropped()
-        if self._remote is None:  # another thread has released it meanwhile
-            self.release()
 
     def _telemetry(self, transfer: pyxfer.Transfer) -> nixlXferTelemetry:
         info = _native.struct("pyxfer_transfer_info")

@@ -8,12 +8,13 @@ import zlib
 from array import array
 from typing import Any, NamedTuple
 
-from pyxfer._native import ffi
+from pyxfer._native import check, ffi, lib
 from pyxfer.compat.nixl._errors import nixlMismatchError
 from pyxfer.compat.nixl._lists import as_bytes
 
 #: A pyxfer_snapshot_entry, big-endian so that entries sort as bytes.
 ENTRY = struct.Struct(">5Q")
+_WHOLE_ENTRY = struct.Struct(f"{ENTRY.size}s")
 
 _MARK = b"pyxfer-nixl-1\n"
 _NIXLS_MARK = b"nixlSerDes|"
@@ -26,20 +27,26 @@ class Snapshot:
 
     def __init__(self, entries: bytes = b"") -> None:
         self.entries = entries
-        self._in_c: tuple[Any, Any] | None = None
+        self._in_c: tuple[Any, ...] = ()
 
-    def in_c(self) -> tuple[Any, Any]:
+    def in_c(self) -> tuple[Any, ...]:
         """A pyxfer_snapshot, and what it points to."""
-        if self._in_c is None:
+        if not self._in_c:
             words = array("L", self.entries)
             words.byteswap()
             table = ffi.from_buffer("pyxfer_snapshot_entry[]", words)
-            self._in_c = ffi.new("pyxfer_snapshot *", (len(table), table)), table
+            members = len(table), table, ffi.new("uint32_t[]", len(table))
+            check(lib.pyxfer_index_snapshot(snapshot := ffi.new("pyxfer_snapshot *", members)))
+            self._in_c = snapshot, members
         return self._in_c
 
     def __or__(self, other: Snapshot) -> Snapshot:
-        both = set(ENTRY.iter_unpack(self.entries + other.entries))
-        return Snapshot(b"".join(ENTRY.pack(*entry) for entry in sorted(both)))
+        """An entry of the older one must not pass for a region that only the newer one knows."""
+        parts = [part for part in (self, other) if part.entries]
+        entries = {entry for part in parts for entry in _WHOLE_ENTRY.iter_unpack(part.entries)}
+        both = Snapshot(b"".join(entry for (entry,) in sorted(entries)))
+        both.in_c()[0].newest_key = min((part.in_c()[0].newest_key for part in parts), default=0)
+        return both
 
 
 class Contact(NamedTuple):

@@ -132,7 +132,8 @@ class Registry:
                 continue
             del self._registrations[value]
             if known.region:
-                self._entries.remove(known.entry)
+                position = map(bisect.bisect_left, [self._entries], [known.entry])
+                next(map(self._entries.pop, position))
                 self._version += 1
                 try:
                     known.region.unregister()

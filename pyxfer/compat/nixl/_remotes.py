@@ -9,14 +9,12 @@ import pyxfer
 from pyxfer._connection import Connection
 from pyxfer._native import SIGNAL_INTERVAL, lib
 from pyxfer._submit import EMPTY, WRITE, Submitter
-from pyxfer._threads import Daemon
 from pyxfer.compat.nixl import _errors as errors
 from pyxfer.compat.nixl._metadata import Contact, Metadata, Snapshot
 from pyxfer.compat.nixl._registry import Registry
 
-#: Ray removes and loads a peer for each object, and a connection can take tens of milliseconds.
-#: Meanwhile the last notifications go out too.
-LINGER = 2.0
+#: The engine drops a removed agent's connections far sooner. This is for the handle.
+_KEEP_REMOVED = 60.0
 
 
 class Remote:
@@ -29,6 +27,7 @@ class Remote:
         self.contact, self.connection = contact, connection
         self.submitter = Submitter(engine, connection, lib.PYXFER_LENIENT)
         self._notifier = Submitter(engine, connection, lib.PYXFER_LENIENT | lib.PYXFER_DETACHED)
+        self.lock = threading.RLock()
         self._probe: pyxfer.Transfer | None = None
         self._snapshot = Snapshot()
         self._whole_version = self._part_version = -1  # the newest that were loaded
@@ -39,15 +38,16 @@ class Remote:
 
     def learn(self, metadata: Metadata) -> None:
         """Whole metadata also tells what is gone. What is older than that has no news."""
-        if metadata.version <= self._whole_version:
-            return
-        if metadata.is_partial:
-            self._snapshot |= metadata.snapshot
-            self._part_version = max(self._part_version, metadata.version)
-        elif metadata.version < self._part_version:
-            self._snapshot |= metadata.snapshot
-        else:
-            self._snapshot, self._whole_version = metadata.snapshot, metadata.version
+        with self.lock:
+            if metadata.version <= self._whole_version:
+                return
+            if metadata.is_partial:
+                self._snapshot |= metadata.snapshot
+                self._part_version = max(self._part_version, metadata.version)
+            elif metadata.version < self._part_version:
+                self._snapshot |= metadata.snapshot
+            else:
+                self._snapshot, self._whole_version = metadata.snapshot, metadata.version
 
     def check_reachable(self) -> None:
         """Raise if the agent is known to be gone. A silent one costs one short wait, in all."""
@@ -74,45 +74,14 @@ class Itself(Remote):
         return self.registry.snapshot if self.registry else Snapshot()
 
 
-class _Lingering:
-    """Connections to agents that were removed. It keeps no engine alive."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._connections: dict[Contact, tuple[float, Connection]] = {}
-        self._is_watched = False
-
-    def add(self, contact: Contact, connection: Connection) -> None:
-        with self._lock:
-            self._connections[contact] = time.monotonic() + LINGER, connection
-            starts, self._is_watched = not self._is_watched, True
-        if starts:
-            Daemon("pyxfer-linger").start(self._close_in_time)
-
-    def take(self, contact: Contact) -> Connection | None:
-        with self._lock:
-            return self._connections.pop(contact, (0, None))[1]
-
-    def _close_in_time(self) -> None:
-        is_watched = True
-        while is_watched:
-            time.sleep(LINGER / 4)
-            with self._lock:
-                due = [
-                    c for c, (end, _) in self._connections.copy().items() if end < time.monotonic()
-                ]
-                ended = list(filter(None, map(self.take, due)))
-                is_watched = self._is_watched = bool(self._connections)
-            for connection in ended:
-                connection.close()
-
-
 class Remotes:
+    """It has no lock: Ray's finalisers, which run at any time, take locks that its callers hold."""
+
     def __init__(self, engine: pyxfer.Engine, registry: Registry, own: Contact) -> None:
         self._engine, self._registry, self._own = engine, registry, own
-        self._lock = threading.RLock()
         self._loaded: dict[str, Remote] = {}
-        self._lingering = _Lingering()
+        # Ray removes and loads a peer for each object, and connecting takes up to tens of ms.
+        self._removed: dict[Contact, tuple[float, Connection]] = {}
 
     def find(self, name: str) -> Remote | None:
         if name == self._own.name and name not in self._loaded:
@@ -132,26 +101,20 @@ class Remotes:
         if contact.name == self._own.name:
             raise errors.nixlInvalidParamError(f"{contact.name!r} is this agent's own name")
         try:
-            fresh = None if contact.name in self._loaded else self._connect(contact)
+            if not (remote := self._loaded.get(contact.name)):
+                (remote := self._connect(contact)).learn(metadata)
+                remote = self._loaded.setdefault(contact.name, remote)
+            if remote.contact != contact:
+                raise errors.nixlNotAllowedError(
+                    f"another agent called {contact.name!r} is loaded: call remove_remote_agent()"
+                )
+            remote.learn(metadata)
         except pyxfer.Error as error:
-            raise errors.nixlBackendError(f"cannot reach {contact}: {error}") from None
-        with self._lock:
-            remote = self._loaded.get(contact.name)
-            if remote is None and fresh:
-                fresh.learn(metadata)
-                self._loaded[contact.name] = fresh
-                return
-            if remote and remote.contact == contact:
-                remote.learn(metadata)
-                return
-        if remote:
-            raise errors.nixlNotAllowedError(
-                f"another agent called {contact.name!r} is loaded: call remove_remote_agent() first"
-            )
-        self.load(metadata)  # another thread has removed it meanwhile
+            raise errors.nixlBackendError(f"cannot load {contact}: {error}") from None
 
     def _connect(self, contact: Contact) -> Remote:
-        connection = self._lingering.take(contact) or Connection(
+        _, connection = self._removed.pop(contact, (0, None))
+        connection = connection or Connection(
             self._engine._handle, contact.address, None, (contact.generation, contact.secret)
         )
         remote = Remote(self._engine, self._registry, contact, connection)
@@ -159,10 +122,15 @@ class Remotes:
         return remote
 
     def remove(self, name: str) -> None:
-        """The agent's own transfers to this one go on."""
-        if name == self._own.name:
-            raise errors.nixlInvalidParamError(f"{name!r} is this agent's own name")
-        if remote := self._loaded.pop(name, None):
-            remote.registry = None
-            lib.pyxfer_peer_cancel(remote.connection.handle)
-            self._lingering.add(remote.contact, remote.connection)
+        """The agent's own transfers to this one go on, and so do our notifications."""
+        if name == self._own.name or not (remote := self._loaded.pop(name, None)):
+            return
+        remote.registry = None
+        lib.pyxfer_peer_rest(remote.connection.handle)
+        now = time.monotonic()
+        for contact, (removed, connection) in self._removed.copy().items():
+            if removed > now - _KEEP_REMOVED:
+                break
+            if not connection.connected:
+                self._removed.pop(contact, None)
+        self._removed[remote.contact] = now, remote.connection

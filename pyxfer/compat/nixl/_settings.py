@@ -65,21 +65,27 @@ def _devices(value: str) -> Settings | None:
     if interfaces and excludes:
         _name_once([f"^{','.join(interfaces)} (set PYXFER_LISTEN to choose an interface)"])
     elif interfaces:
-        found |= {"interfaces": ",".join(interfaces), **_listen_on(interfaces[0])}
+        found |= {"interfaces": ",".join(interfaces), **_listen_on(interfaces)}
         if not nics:
             found["without_rdma"] = "yes"
     return found
 
 
-def _listen_on(interface: str) -> Settings:
-    with socket.socket() as probe, contextlib.suppress(OSError):  # it has no IPv4 address
-        answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", os.fsencode(interface)))
-        return {"listen": socket.inet_ntoa(answer[20:24])}
+def _listen_on(interfaces: list[str]) -> Settings:
+    """The first IPv4 address that they have, with loopback's last."""
+    for name in sorted(interfaces, key="lo".__eq__):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", os.fsencode(name)))
+            return {"listen": socket.inet_ntoa(answer[20:24])}
     return {}
 
 
 def _as(setting: str) -> Callable[[str], Settings]:
-    return lambda value: {} if value.lower() in ("auto", "default", "try") else {setting: value}
+    def read(value: str) -> Settings:
+        word = {"y": "yes", "n": "no"}.get(value.lower(), value.lower())
+        return {} if word in ("auto", "default", "try") else {setting: word}
+
+    return read
 
 
 def _log_level(value: str) -> Settings | None:

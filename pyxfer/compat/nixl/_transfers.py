@@ -124,11 +124,11 @@ class Transfers:
             raise errors.of_call(error) from None
         if began:
             handle._posted = began, monotonic()
+        handle._transfer = transfer
         if not transfer._status:
-            handle._transfer = transfer
             return "DONE"
         handle._polled, handle._spun, handle._repeats = monotonic(), 0.0, 0
-        handle._follow(transfer)
+        transfer._cancel_when_dropped()
         return "PROC"
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
