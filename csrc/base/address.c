@@ -150,6 +150,14 @@ bool address_of_numeric(const struct endpoint *endpoint, struct sockaddr_storage
     return true;
 }
 
+bool endpoint_means_loopback(const struct endpoint *endpoint)
+{
+    struct sockaddr_storage address;
+    return address_of_numeric(endpoint, &address)
+               ? address_is_loopback(&address)
+               : strcasestr(endpoint->host, "localhost") || strcasestr(endpoint->host, "loopback");
+}
+
 #define V4(address) ((struct sockaddr_in *)(address))
 #define V6(address) ((struct sockaddr_in6 *)(address))
 
@@ -184,6 +192,12 @@ bool address_is_loopback(const struct sockaddr_storage *address)
     const struct in6_addr *host = &V6(address)->sin6_addr;
     return IN6_IS_ADDR_LOOPBACK(host) ||
            (IN6_IS_ADDR_V4MAPPED(host) && host->s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool address_is_link_local(const struct sockaddr_storage *address)
+{
+    return address->ss_family == AF_INET ? ntohl(V4(address)->sin_addr.s_addr) >> 16 == 0xa9fe
+                                         : IN6_IS_ADDR_LINKLOCAL(&V6(address)->sin6_addr);
 }
 
 bool address_is_wildcard(const struct sockaddr_storage *address)

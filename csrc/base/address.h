@@ -24,6 +24,8 @@ struct resolved {
 pyxfer_status endpoint_parse(const char *text, bool needs_port, struct endpoint *endpoint,
                              struct error *error);
 void endpoint_format(const struct endpoint *endpoint, char text[MAX_ADDRESS_TEXT]);
+/* Whether it says so itself, as 127.0.0.1 and localhost do. This asks no name server. */
+bool endpoint_means_loopback(const struct endpoint *endpoint);
 /* May wait for a name server. */
 pyxfer_status endpoint_resolve(const struct endpoint *endpoint, struct resolved *resolved,
                                struct error *error);
@@ -41,4 +43,5 @@ socklen_t address_size(const struct sockaddr_storage *address);
 struct endpoint address_endpoint(const struct sockaddr_storage *address);
 void address_set_port(struct sockaddr_storage *address, uint16_t port);
 bool address_is_loopback(const struct sockaddr_storage *address);
+bool address_is_link_local(const struct sockaddr_storage *address);
 bool address_is_wildcard(const struct sockaddr_storage *address);

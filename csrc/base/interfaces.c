@@ -2,11 +2,18 @@
 
 #include "base/text.h"
 
+#include <fnmatch.h>
 #include <ifaddrs.h>
+#include <limits.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 /* A link-local address means nothing to a peer without the name of its own interface. */
 static bool is_usable(const struct ifaddrs *entry)
@@ -50,22 +57,91 @@ pyxfer_status interface_find(const char *name, struct interface *interface, stru
                             name, known);
 }
 
-static void find_default_route(char name[IF_NAMESIZE])
+/* Of several default routes, the one with the lowest metric. `name` stays empty if there is none.
+ */
+static void find_default_route(int family, char name[IF_NAMESIZE])
 {
-    FILE *routes = fopen("/proc/net/route", "re");
-    char line[256], candidate[IF_NAMESIZE], destination[9];
-    while (routes && !*name && fgets(line, sizeof line, routes))
-        if (sscanf(line, "%15s %8s", candidate, destination) == 2 &&
-            !strcmp(destination, "00000000"))
-            text_copy(name, IF_NAMESIZE, candidate);
+    FILE *routes = fopen(family == AF_INET ? "/proc/net/route" : "/proc/net/ipv6_route", "re");
+    char line[256], device[IF_NAMESIZE], metric[12], mask[9];
+    unsigned long lowest = ULONG_MAX;
+    while (routes && fgets(line, sizeof line, routes)) {
+        int found =
+            family == AF_INET
+                ? sscanf(line, "%15s %*s %*s %*s %*s %*s %11s %8s", device, metric, mask)
+                : sscanf(line, "%*s %8s %*s %*s %*s %11s %*s %*s %*s %15s", mask, metric, device);
+        /* Routes that reject are on no device, or on loopback. */
+        if (found != 3 || mask[strspn(mask, "0")] || !strcmp(device, "*") || !strcmp(device, "lo"))
+            continue;
+        unsigned long cost = strtoul(metric, NULL, family == AF_INET ? 10 : 16);
+        if (cost < lowest) {
+            lowest = cost;
+            text_copy(name, IF_NAMESIZE, device);
+        }
+    }
     if (routes)
         fclose(routes);
 }
 
-pyxfer_status interface_outward(int family, struct interface *interface, struct error *error)
+/* What container runtimes and hypervisors make for their guests. */
+static bool is_for_guests(const char *name)
 {
+    static const char *const patterns[] = {
+        "docker*",   "br-????????????", "podman*",  "cni*",   "cbr*",         "virbr*",
+        "lx[cd]br*", "incusbr*",        "vboxnet*", "vmnet*", "kube-*",       "flannel*",
+        "cilium_*",  "*cali*",          "tunl*",    "weave*", "nodelocaldns",
+    };
+    for (size_t i = 0; i < LENGTH(patterns); i++)
+        if (!fnmatch(patterns[i], name, 0))
+            return true;
+    return false;
+}
+
+/* Asks the driver, since a container's sysfs may show the interfaces of another namespace. */
+static bool is_virtual(const char *name)
+{
+    struct ethtool_drvinfo info = {.cmd = ETHTOOL_GDRVINFO};
+    struct ifreq request = {.ifr_data = (char *)&info};
+    text_copy(request.ifr_name, sizeof request.ifr_name, name);
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return false;
+    bool is_known = !ioctl(fd, SIOCETHTOOL, &request);
+    close(fd);
+    return is_known && text_position("bridge dummy tun vxlan geneve", info.driver) >= 0;
+}
+
+/* How likely an address is to be reached from another host, the least first. */
+enum reach { REACH_LOOPBACK, REACH_LOCAL, REACH_VIRTUAL, REACH_REAL, REACH_ROUTED };
+
+static enum reach reach_of(const struct ifaddrs *entry, const struct interface *interface,
+                           const char *routed)
+{
+    if (address_is_loopback(&interface->address))
+        return REACH_LOOPBACK;
+    if (address_is_link_local(&interface->address))
+        return REACH_LOCAL;
+    if (!strcmp(interface->name, routed))
+        return REACH_ROUTED;
+    if (is_for_guests(interface->name))
+        return REACH_LOCAL;
+    return entry->ifa_flags & (IFF_LOOPBACK | IFF_POINTOPOINT) || is_virtual(interface->name)
+               ? REACH_VIRTUAL
+               : REACH_REAL;
+}
+
+pyxfer_status interface_outward(int family, struct outward *outward, struct error *error)
+{
+    static const char *const reasons[] = {
+        [REACH_LOOPBACK] = "is the only interface that is up with such an address",
+        [REACH_LOCAL] = "is for this host's guests or its link, but there is no other",
+        [REACH_VIRTUAL] = "is virtual, but there is no default route and no real interface",
+        [REACH_REAL] = "is the first real interface, and there is no default route",
+        [REACH_ROUTED] = "has the default route",
+    };
     char routed[IF_NAMESIZE] = "";
-    find_default_route(routed);
+    find_default_route(AF_INET, routed);
+    if (!*routed)
+        find_default_route(AF_INET6, routed);
     struct ifaddrs *all = NULL;
     if (getifaddrs(&all))
         return error_from_errno(error, "cannot list the network interfaces");
@@ -74,11 +150,14 @@ pyxfer_status interface_outward(int family, struct interface *interface, struct 
         if (!is_usable(entry) || !(entry->ifa_flags & IFF_UP) ||
             entry->ifa_addr->sa_family > family)
             continue;
-        int merit = 8 * !strcmp(entry->ifa_name, routed) + 4 * !(entry->ifa_flags & IFF_LOOPBACK) +
-                    2 * !!(entry->ifa_flags & IFF_RUNNING) + (entry->ifa_addr->sa_family == family);
+        struct interface interface;
+        adopt(entry, &interface);
+        enum reach reach = reach_of(entry, &interface, routed);
+        int merit = 4 * (int)reach + 2 * !!(entry->ifa_flags & IFF_RUNNING) +
+                    (entry->ifa_addr->sa_family == family);
         if (merit > best) {
             best = merit;
-            adopt(entry, interface);
+            *outward = (struct outward){interface, reasons[reach], reach <= REACH_LOCAL};
         }
     }
     freeifaddrs(all);
