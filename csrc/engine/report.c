@@ -14,8 +14,9 @@ pyxfer_counters report_counters(struct pyxfer_engine *engine)
     return counters;
 }
 
-static void write_counters(pyxfer_counters counters, struct json *json)
+static void write_counters(struct pyxfer_engine *engine, struct json *json)
 {
+    pyxfer_counters counters = report_counters(engine);
     json_begin_object(json, "counters");
     json_uint(json, "transfers", counters.transfers);
     json_uint(json, "errors", counters.errors);
@@ -25,6 +26,8 @@ static void write_counters(pyxfer_counters counters, struct json *json)
     json_uint(json, "bytes_received", counters.bytes_received);
     json_uint(json, "retries", counters.retries);
     json_uint(json, "notifications", counters.notifications);
+    json_uint(json, "failures",
+              initiator_failures(engine->initiator) + target_failures(engine->target));
     json_end_object(json);
 }
 
@@ -90,11 +93,12 @@ pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, str
     json_begin_object(json, NULL);
     json_text(json, "name", context->name);
     json_text(json, "address", context->address);
+    json_text(json, "address_reason", context->address_reason);
     json_uint(json, "generation", context->generation);
     json_text(json, "version", PYXFER_VERSION);
     json_uint(json, "workers", context->loop.worker_count);
     settings_report(&context->settings, json);
-    write_counters(report_counters(engine), json);
+    write_counters(engine, json);
     json_begin_array(json, "transports");
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++)
         write_transport(context, index, json);
@@ -105,6 +109,8 @@ pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, str
     target_report(engine->target, json);
     json_end_array(json);
     write_regions(context, json);
+    initiator_report_transfers(engine->initiator, json);
+    target_report_arrivals(engine->target, json);
     devices_report(context->devices, json);
     json_end_object(json);
     context_end_call(context);

@@ -1,7 +1,11 @@
 /* The peers' part of the engine's report. */
 #include "initiator/route.h"
+#include "initiator/transfer.h"
 
 #include <stdio.h>
+
+/* So that the transfers to one stuck peer do not hide those to another. */
+#define MOST_LISTED_FOR_PEER 32
 
 static const char *name_if_chosen(unsigned transport)
 {
@@ -65,13 +69,18 @@ static void report_rails(const struct path_set *paths, struct json *json)
         report_rail(paths, paths_small_lane(paths), json);
 }
 
+static const char *name_of(const struct pyxfer_peer *peer)
+{
+    return *peer->identity.name ? peer->identity.name : peer->required_name;
+}
+
 static void report_peer(const struct pyxfer_peer *peer, struct json *json)
 {
     const struct outgoing_session *session = peer->session;
     json_begin_object(json, NULL);
     peer_summary_report(
         &(struct peer_summary){
-            .name = *peer->identity.name ? peer->identity.name : peer->required_name,
+            .name = name_of(peer),
             .address = session ? session->base.address : peer->address,
             .direction = "outgoing",
             .state = !session              ? "disconnected"
@@ -100,4 +109,63 @@ void initiator_report(struct initiator *initiator, struct json *json)
     EACH_PEER (peer, initiator)
         if (!peer->is_closed)
             report_peer(peer, json);
+}
+
+/* In the order of transfer_advance(). */
+static enum wait wait_of(const struct transfer *transfer)
+{
+    if (transfer->is_draining)
+        return WAIT_FENCE;
+    if (!transfer->session)
+        return WAIT_CONNECTION;
+    if (transfer->awaits_pieces)
+        return WAIT_LAYOUT;
+    if (transfer->awaits_sync)
+        return WAIT_REGIONS;
+    if (transfer->awaits_grant)
+        return WAIT_GRANT;
+    if (transfer->awaits_device)
+        return WAIT_GPU;
+    if (transfer->awaits_commit)
+        return WAIT_COMMIT;
+    if (!transfer->bytes_left)
+        return WAIT_EARLIER_TRANSFER;
+    if (transfer->slices_out)
+        return WAIT_DATA;
+    return transfer->session->scheduler.failed_writes ? WAIT_FENCE : WAIT_RAIL;
+}
+
+static void report_transfer(const struct transfer *transfer, struct json *json)
+{
+    const struct pyxfer_peer *peer = transfer->peer;
+    json_begin_object(json, NULL);
+    json_text(json, "peer", *name_of(peer) ? name_of(peer) : peer->address);
+    request_report(transfer->flags & PYXFER_HAS_REQUEST ? &transfer->request : NULL, json);
+    wait_report(wait_of(transfer), &transfer->handle, json);
+    json_uint(json, "bytes", transfer->batch.bytes);
+    json_uint(json, "bytes_done", transfer->batch.bytes - transfer->bytes_left);
+    json_end_object(json);
+}
+
+void initiator_report_transfers(struct initiator *initiator, struct json *json)
+{
+    struct waits waits = {0};
+    size_t listed = 0;
+    outcomes_report(&initiator->errors_by_status, "errors_by_status", json);
+    json_begin_array(json, "waiting_transfers");
+    EACH_PEER (peer, initiator) {
+        const struct list *lists[] = {&peer->draining, &peer->transfers};
+        uint64_t last = waits.total + MOST_LISTED_FOR_PEER;
+        for (size_t i = 0; i < LENGTH(lists); i++)
+            LIST_EACH (transfer, lists[i], struct transfer, node)
+                if (waits_add(&waits, wait_of(transfer)) <= last && listed++ < MOST_LISTED)
+                    report_transfer(transfer, json);
+    }
+    json_end_array(json);
+    waits_report(&waits, "transfers_by_wait", json);
+}
+
+uint64_t initiator_failures(const struct initiator *initiator)
+{
+    return outcomes_failures(&initiator->errors_by_status);
 }

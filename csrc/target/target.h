@@ -27,6 +27,9 @@ void target_await_confirmations(struct target *target, uint64_t revocation);
 bool target_disconnect(struct target *target, const char *name, const struct error *why);
 /* Adds an object for each peer to an array. */
 void target_report(struct target *target, struct json *json);
+/* Adds to an object how arrivals have ended, and what the open ones wait for. */
+void target_report_arrivals(struct target *target, struct json *json);
+uint64_t target_failures(const struct target *target); /* see outcomes_failures() */
 
 pyxfer_status arrival_expect(struct target *target, const pyxfer_request *request,
                              struct pyxfer_transfer **handle, struct error *error);
