@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyxfer import _memory, _native
 from pyxfer._connection import Connection
@@ -19,9 +19,8 @@ from pyxfer._options import RequestId
 from pyxfer._peer import Peer
 from pyxfer._region import Access, Region, register
 from pyxfer._transfer import Arrival, expect
-
-if TYPE_CHECKING:
-    from pyxfer.metadata import Store
+from pyxfer.metadata import PeerWatch, Store, _labels
+from pyxfer.metadata._labels import Labels
 
 
 def _time_left(timeout: float | None, started: float) -> float | None:
@@ -34,6 +33,7 @@ class Engine:
     name: how peers know it; by default its address.
     listen: a host or host:port; by default a free port on loopback.
     metadata: a store that maps names to addresses, such as "etcd://10.0.0.1:2379".
+    labels: what the store tells others about it, such as {"role": "decode"}.
     settings: any other setting. One that is left out or None is read from PYXFER_<NAME>.
 
     It is thread-safe. It closes at the end of a `with` block, at exit, and when neither it nor
@@ -46,6 +46,7 @@ class Engine:
         *,
         listen: str | None = None,
         metadata: str | Store | None = None,
+        labels: Labels | None = None,
         **settings: object,
     ) -> None:
         from pyxfer import _monitor_server
@@ -58,7 +59,7 @@ class Engine:
             self._finalizer = weakref.finalize(self, core.close)
             self._closer = core.make_closer()
             core.start()
-            self._directory = _join.join(core, metadata)
+            self._directory = _join.join(core, metadata, labels)
             _monitor_server.add(core)
         except BaseException:
             core.close()
@@ -81,6 +82,10 @@ class Engine:
     def address(self) -> str:
         """The host:port that peers connect to."""
         return self._core.address
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._directory.labels)
 
     def register(
         self,
@@ -178,15 +183,37 @@ class Engine:
         """
         self._core.disconnect(name)
 
-    def peers(self, *, timeout: float | None = None) -> list[str]:
-        """The names of the other engines in the metadata store."""
-        return self._directory.peers(timeout)
+    def peers(self, *, labels: Labels | None = None, timeout: float | None = None) -> list[str]:
+        """The names of the other engines in the metadata store that have all these `labels`."""
+        return self._directory.peers(_labels.parse(labels), timeout)
 
     def wait_for_peers(
-        self, peers: int | Iterable[str], *, timeout: float | None = None
+        self,
+        peers: int | Iterable[str],
+        *,
+        labels: Labels | None = None,
+        timeout: float | None = None,
     ) -> list[str]:
         """Wait until that many engines in the store, or the named ones, answer. Return them."""
-        return self._directory.wait_for_peers(peers, timeout)
+        return self._directory.wait_for_peers(peers, _labels.parse(labels), timeout)
+
+    def watch_peers(self, *, labels: Labels | None = None) -> PeerWatch:
+        """Follow `peers(labels=...)` as engines come and go, with `for` or `async for`."""
+        watch = PeerWatch(self, self._directory.latest_listing, _labels.parse(labels))
+        self._directory.latest_listing()  # starts the first reading, or says why there is none
+        return watch
+
+    def labels_of(self, name: str, *, timeout: float | None = None) -> dict[str, str]:
+        """The labels of an engine in the metadata store."""
+        _native.encode(name, "the peer's name")
+        return dict(self._directory.record_of(name.strip(), timeout).labels)
+
+    def leave(self, *, timeout: float | None = None) -> None:
+        """Drop out of other engines' lists and watches, for good, and go on working.
+
+        The engine keeps its name until it closes, so peers can still connect to it.
+        """
+        self._directory.leave(timeout)
 
     def expect(
         self, request: RequestId, *, senders: int = 1, timeout: float | None = None

@@ -5,7 +5,11 @@
 
 from typing import Protocol, runtime_checkable
 
-__all__ = ["Store"]
+from pyxfer.metadata._watch import PeerEvent, PeerWatch
+
+__all__ = ["PeerEvent", "PeerWatch", "Store"]
+
+PeerEvent.__module__ = PeerWatch.__module__ = __name__
 
 
 @runtime_checkable

@@ -1,76 +1,97 @@
-"""Mooncake's HTTP store: GET, PUT and DELETE on ?key=KEY.
+"""Mooncake's HTTP store, which has no leases and cannot list keys.
 
-It has no leases and cannot list keys. So engines keep a roster under one more key, and each mends
-it on every renewal, in case another's update overwrote its own.
+So engines keep a roster under one more key, and each has a pulse: a key that changes whenever it
+renews its record.
 """
 
-import ssl
-from base64 import b64encode
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote
-from urllib.request import HTTPSHandler, Request, build_opener
+import hashlib
+import os
+import re
+import time
+from urllib.parse import quote
 
-from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings
+from pyxfer.metadata._backend import StoreSettings
+from pyxfer.metadata._http_keys import Keys
+from pyxfer.metadata._http_roster import Roster
 
-MAX_VALUE = 1 << 20  # what either server takes in one request
+
+def _digest(record: bytes) -> bytes:
+    return hashlib.sha256(record).hexdigest()[:16].encode()
 
 
 class Client:
     def __init__(self, location: StoreSettings) -> None:
         self._location = location
-        self._roster_key = location.root + "roster"
-        context = ssl.create_default_context(cafile=location.ca_file) if location.tls else None
-        if context and location.cert_file:
-            context.load_cert_chain(location.cert_file, location.key_file)
-        self._opener = build_opener(HTTPSHandler(context=context))
+        self._keys = Keys(location)
+        self._roster = Roster(self._keys, location)
+        self._pulses: dict[str, tuple[bytes, float]] = {}  # each with when it was first seen
+        self._outages = 0  # of the keys, when those were
+
+    @property
+    def has_answered(self) -> bool:
+        return self._keys.has_answered
 
     def get(self, name: str) -> bytes | None:
-        return self._call("GET", self._location.key(name))
+        return self._keys.get(self._location.key(name))
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
         key = self._location.key(name)
-        if old is not None and (self.get(name) != old or self._call("DELETE", key) is None):
+        if old is not None and self.get(name) != old:
             return False
-        if new is not None and self._call("PUT", key, new) is None:
-            return False
-        self._enrol(name, listed=new is not None)
+        if old != new:
+            if old is not None and not self._keys.delete(key):
+                return False
+            if new is not None and not self._keys.put(key, new):
+                return False
+        if new is None:
+            self._keys.delete(self._pulse_key(name))
+            self._roster.drop(name)
+        else:
+            self._beat(name, new, ttl)
+            self._roster.add(name)
         return True
 
     def renew(self, name: str, record: bytes, ttl: float) -> bool:
         held = self.get(name) == record
         if held:
-            self._enrol(name, listed=True)
+            self._beat(name, record, ttl)
+            self._roster.mend(name)
         return held
 
     def names(self) -> list[str]:
-        return [name for name in self._roster() if self.get(name) is not None]
+        return list(self.records())
+
+    def records(self) -> dict[str, bytes]:
+        found = {name: self.get(name) for name in self._roster.read()}
+        self._roster.gone = {name for name, record in found.items() if record is None}
+        if self._outages != self._keys.outages:  # nobody could renew
+            self._outages, self._pulses = self._keys.outages, {}
+        self._pulses = {name: seen for name, seen in self._pulses.items() if found.get(name)}
+        return {
+            name: record
+            for name, record in found.items()
+            if record is not None and not self._has_expired(name, record)
+        }
 
     def close(self) -> None:
         """Each request has its own connection."""
 
-    def _roster(self) -> set[str]:
-        return set(map(unquote, (self._call("GET", self._roster_key) or b"").split()))
+    def _pulse_key(self, name: str) -> str:
+        # Not the name itself: one that contains "rpc_meta" would make a key that cannot change.
+        return (
+            f"{self._location.root}pulse/{_digest(quote(name, errors='replace').encode()).decode()}"
+        )
 
-    def _enrol(self, name: str, listed: bool) -> None:
-        roster = self._roster()
-        if (name in roster) != listed:
-            lines = sorted(quote(member, safe="") for member in roster ^ {name})
-            self._call("PUT", self._roster_key, "\n".join(lines).encode())
+    def _beat(self, name: str, record: bytes, ttl: float) -> None:
+        pulse = b"%b %.3f %b" % (_digest(record), ttl, os.urandom(8).hex().encode())
+        self._keys.put(self._pulse_key(name), pulse)
 
-    def _call(self, method: str, key: str, body: bytes | None = None) -> bytes | None:
-        """Return None if the key is missing or, for PUT, taken."""
-        request = Request(f"{self._location}?key={quote(key, safe='')}", body, method=method)
-        request.add_header("Content-Type", "application/octet-stream")
-        if self._location.user:
-            login = b64encode(f"{self._location.user}:{self._location.password}".encode())
-            request.add_unredirected_header("Authorization", f"Basic {login.decode()}")
-        try:
-            with self._opener.open(request, timeout=REQUEST_TIMEOUT) as response:
-                return bytes(response.read(MAX_VALUE))
-        except HTTPError as error:
-            error.close()
-            if error.code == (400 if method == "PUT" else 404):
-                return None
-            if error.code in (401, 403):
-                raise PermissionError(str(error)) from None
-            raise
+    def _has_expired(self, name: str, record: bytes) -> bool:
+        """By our own clock, since no two hosts' agree. The first release has no pulse."""
+        asked = time.monotonic()
+        pulse = self._keys.get(self._pulse_key(name)) or b""
+        if not (parts := re.fullmatch(_digest(record) + rb" (\d+\.\d+) \w+", pulse)):
+            return False
+        if self._pulses.get(name, (None,))[0] != pulse:
+            self._pulses[name] = pulse, time.monotonic()
+        return asked > self._pulses[name][1] + float(parts[1])

@@ -19,8 +19,9 @@ from pyxfer._connection import Connection
 from pyxfer._core import Core
 from pyxfer._submit import EMPTY, WRITE, Submitter
 from pyxfer._threads import Job
-from pyxfer.metadata import Store
+from pyxfer.metadata._backend import Backend, StoreSettings
 from pyxfer.metadata._directory import Directory, is_address
+from pyxfer.metadata._listing import Lister, Listing, readable
 from pyxfer.metadata._record import NewerRecordError, Record
 from pyxfer.metadata._thread import StoreThread
 
@@ -36,10 +37,14 @@ _FOLLOW_RATE = 50  # such lookups a second, at most
 
 
 def join(
-    core: Core, store: Store, label: str, close_store: Callable[[], None] = lambda: None
+    core: Core,
+    store: Backend,
+    labels: dict[str, str],
+    leaving: bool,
+    location: StoreSettings | None = None,
 ) -> Membership:
     """Claim the engine's name in the store, and hold it until the engine closes."""
-    membership = Membership(core, store, label, close_store)
+    membership = Membership(core, store, labels, leaving, location)
     core.on_close.append(membership.close)
     membership.start()
     return membership
@@ -49,15 +54,21 @@ class Membership(Directory):
     may_block = True
 
     def __init__(
-        self, core: Core, store: Store, label: str, close_store: Callable[[], None]
+        self,
+        core: Core,
+        store: Backend,
+        labels: dict[str, str],
+        leaving: bool,
+        location: StoreSettings | None,
     ) -> None:
-        super().__init__(core)
+        super().__init__(core, labels)
         report = core.report()
         settings = {setting["name"]: setting["value"] for setting in report["settings"]}
         self._timeout: float = settings["timeout"]
         self._ttl: float = settings["peer_timeout"]
-        self._own = Record(core.name, core.address, int(report["generation"]))
-        self._store, self._label, self._close_store = store, label, close_store
+        generation, release = int(report["generation"]), report["version"]
+        self._own = Record(core.name, core.address, generation, labels, leaving, release)
+        self._store, self._location, self._label = store, location, str(location or store)
         # Where names are labels shaped like addresses, another engine may hold a label's port.
         self.names_only = is_address(core.name) and core.name != core.address
         self._pid = os.getpid()
@@ -69,20 +80,32 @@ class Membership(Directory):
         self._recheck: Job[None] | None = None
         self._renewal_due = time.monotonic() + self._ttl / 3
         self._thread = StoreThread(self._ttl / 3)
+        self._lister = Lister(self._thread, store.records, core.name, self._ttl)
 
     def start(self) -> None:
         self._thread.start(self._maintain)
-        self._ask(self._claim, self._deadline(min(self._timeout, self._ttl)))
+        latest = self._deadline(None)
+        try:
+            self._ask(self._claim_first, self._deadline(min(self._timeout, self._ttl)))
+        except errors.TimedOutError:
+            # As when many ranks log in at once.
+            if not self._store.has_answered or time.monotonic() >= latest:
+                raise
+            self._ask(self._claim_first, latest)
         self._joined = True
+
+    def leave(self, timeout: float | None) -> None:
+        deadline = self._deadline(timeout)
+        self._own = self._own._replace(leaving=True)  # after a failure, a renewal publishes it
+        with contextlib.suppress(errors.ExistsError):  # the name on the list is another's by now
+            self._ask(self._claim, deadline)
 
     def close(self) -> None:
         """Give the name up. If this is repeated, the thread ends before the second round."""
         self._closed = True
-        # Not `_swap`: a job that is never run must not refer to this object, which holds it.
-        own = self._own
-        release = functools.partial(self._store.swap, own.name, own.encode(), None, self._ttl)
-        self._thread.submit(release)
-        self._thread.submit(self._close_store)
+        # A job that is never run must not refer to this object, which holds it.
+        self._thread.submit(functools.partial(_release, self._store, self._own, self._ttl))
+        self._thread.submit(self._store.close)
         self._thread.stop()
         if self._joined:
             self._thread.join(_RELEASE_TIMEOUT)
@@ -96,14 +119,27 @@ class Membership(Directory):
 
     # The engine's own name. These run on the store thread.
 
-    def _swap(self, old: bytes | None, new: bytes | None) -> bool:
-        return self._store.swap(self._own.name, old, new, self._ttl)
+    def _claim_first(self) -> None:
+        """Only at the start: a store that has worked once is waited for, whatever it says."""
+        try:
+            self._claim()
+        except (errors.Error, PermissionError):
+            raise
+        except Exception as error:
+            if self._location:
+                from pyxfer.metadata._diagnosis import lasting_cause
+
+                if cause := lasting_cause(self._location, error, self._store.has_answered):
+                    message = f"cannot use the metadata store {self._label}: {cause}"
+                    raise errors.RefusedError(message) from None
+            raise
 
     def _claim(self) -> None:
-        held = self._store.get(self._own.name)
-        if held is not None and held != self._own.encode():
+        own = self._own
+        held = self._store.get(own.name)
+        if held is not None and held not in _forms(own):
             self._refuse_live_holder(held)
-        if not self._swap(held, self._own.encode()):
+        if not self._store.swap(own.name, held, own.encode(), self._ttl):
             raise ConnectionError("another engine claimed the name in the same moment")
 
     def _refuse_live_holder(self, held: bytes) -> None:
@@ -128,9 +164,12 @@ class Membership(Directory):
             trouble = None
             try:
                 if not self._store.renew(self._own.name, self._own.encode(), self._ttl):
+                    self._lister.doubt()
                     self._claim()
             except Exception as error:
                 trouble = error.with_traceback(None)
+                if _is_outage(error):
+                    self._lister.doubt()
             if not trouble and self._trouble:
                 _log.warning("%s holds the name %r again", self._label, self._own.name)
             elif trouble and _is_outage(trouble) != _is_outage(self._trouble):
@@ -159,17 +198,47 @@ class Membership(Directory):
         elif may_be_address:
             return Connection(self._core.handle, name)
         else:
-            raise errors.NotFoundError(
-                f"{self._label} has no engine called {name!r}; if it is still starting, "
-                "call engine.wait_for_peers() first"
-            )
+            raise self._not_found(name)
         connection.refresh, connection.looked_up = self._refresh, now
         return connection
 
-    def peers(self, timeout: float | None) -> list[str]:
-        return sorted(set(self._ask(self._store.names, self._deadline(timeout))) - {self._own.name})
+    def _not_found(self, name: str) -> errors.NotFoundError:
+        return errors.NotFoundError(
+            f"{self._label} has no engine called {name!r}; if it is still starting, "
+            "call engine.wait_for_peers() first"
+        )
 
-    def wait_for_peers(self, peers: int | Iterable[str], timeout: float | None) -> list[str]:
+    def others(self, timeout: float | None) -> dict[str, bytes]:
+        """The other engines' records as they are stored, by name."""
+        return self._others(self._deadline(timeout))
+
+    def _others(self, deadline: float) -> dict[str, bytes]:
+        held = self._ask(self._store.records, deadline)
+        return {name: data for name, data in held.items() if name != self._own.name}
+
+    def peers(self, labels: dict[str, str], timeout: float | None) -> list[str]:
+        records = readable(held := self.others(timeout))
+        return sorted(
+            name
+            for name in held
+            if (records[name].is_listed(labels) if name in records else not labels)
+        )
+
+    def record_of(self, name: str, timeout: float | None) -> Record:
+        if record := self._ask(functools.partial(self._look_up, name), self._deadline(timeout)):
+            return record
+        raise self._not_found(name)
+
+    def latest_listing(self) -> Listing | None:
+        self._check_open()
+        listing = self._lister.latest()
+        if refusal := self._lister.refusal:
+            raise errors.UnauthenticatedError(f"{self._label} refused the login: {refusal}")
+        return listing
+
+    def wait_for_peers(
+        self, peers: int | Iterable[str], labels: dict[str, str], timeout: float | None
+    ) -> list[str]:
         deadline = self._deadline(timeout)
         if not isinstance(peers, Iterable):
             wanted, count = None, _native.unsigned(peers, "the number of peers")
@@ -182,8 +251,12 @@ class Membership(Directory):
         for _ in self._attempts(deadline):
             try:
                 if wanted is None:
-                    listed = set(self._ask(self._store.names, deadline)) - {self._own.name}
-                records = list(self._records(listed - found, deadline))
+                    everyone = readable(self._others(deadline))
+                    listed = {name for name, one in everyone.items() if one.is_listed(labels)}
+                    found -= everyone.keys() - listed  # those that have left meanwhile
+                records = [
+                    one for one in self._records(listed - found, deadline) if one.is_listed(labels)
+                ]
             except errors.TimedOutError as error:
                 outage = f"; {error}" if self._is_failing() or not listed else ""
                 break
@@ -292,12 +365,15 @@ class Membership(Directory):
         """How long a caller that can do without the store may wait for it."""
         return 0 if self._is_failing() else min(most, (timeout or self._timeout) / 4)
 
+    def _check_open(self) -> None:
+        if self._pid != os.getpid() or self._closed:
+            raise errors.ClosedError("the engine is closed")
+
     def _attempts(self, deadline: float) -> Iterator[None]:
         """Yield at once, and then less and less often until the deadline."""
         pause = 0.02
         while True:
-            if self._pid != os.getpid() or self._closed:
-                raise errors.ClosedError("the engine is closed")
+            self._check_open()
             yield
             time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             if time.monotonic() >= deadline:
@@ -321,6 +397,15 @@ class Membership(Directory):
             f"the metadata store {self._label} did not answer in time"
             + (f": {cause}" if cause else "")
         )
+
+
+def _forms(own: Record) -> list[bytes]:
+    """What the store may hold for this engine, the likelier first."""
+    return [own.encode(), *[own._replace(leaving=False).encode()] * own.leaving]
+
+
+def _release(store: Backend, own: Record, ttl: float) -> bool:
+    return any(store.swap(own.name, held, None, ttl) for held in _forms(own))
 
 
 def _is_outage(error: BaseException | None) -> bool | None:

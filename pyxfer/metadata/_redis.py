@@ -1,13 +1,14 @@
 """Redis, where a key's expiry is its lease."""
 
 import math
+import re
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings
+from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings, UnusableError
 
 # The arguments are the old and the new record, each after a "+" or else empty, and milliseconds.
 _SWAP = """
@@ -18,9 +19,23 @@ else redis.call('SET', KEYS[1], ARGV[2]:sub(2), 'PX', ARGV[3]) end
 return 1
 """
 _DENIED = (redis.exceptions.AuthenticationError, redis.exceptions.NoPermissionError)
+_REMEDIES = {
+    "MOVED|CLUSTERDOWN|cluster mode": "pyxfer takes one Redis server, not a Cluster",
+    "unknown command": "pyxfer takes a Redis server that allows EVAL, and no Sentinel",
+    "DB index": "that database does not exist: correct the path, or MC_REDIS_DB_INDEX",
+    "read only|READONLY": "that is a replica: name the primary",
+    "Protocol Error": "that is no Redis server",
+    "protected mode": "Redis is in protected mode: give it a password",
+}
+
+
+class _UnusableError(UnusableError, redis.RedisError):
+    pass
 
 
 class Client:
+    has_answered = False  # Redis is never busy for long
+
     def __init__(self, location: StoreSettings) -> None:
         self._location = location
         ((host, port),) = location.endpoints
@@ -53,13 +68,18 @@ class Client:
         return self.swap(name, record, record, ttl)
 
     def names(self) -> list[str]:
-        cursor, keys = 0, set()
+        return list(self.records())
+
+    def records(self) -> dict[str, bytes]:
+        cursor, records = 0, {}
         while True:
             pattern = self._location.key("") + "*"
-            cursor, found = self._call("SCAN", cursor, "MATCH", pattern, "COUNT", 1000)
-            keys.update(found)
+            cursor, keys = self._call("SCAN", cursor, "MATCH", pattern, "COUNT", 1000)
+            for key, held in zip(keys, self._call("MGET", *keys) if keys else [], strict=True):
+                if held is not None:
+                    records[self._location.name(key)] = held
             if not cursor:
-                return [self._location.name(key) for key in keys]
+                return records
 
     def close(self) -> None:
         self._client.connection_pool.disconnect()
@@ -69,6 +89,9 @@ class Client:
             return self._client.execute_command(*command)  # type: ignore[no-untyped-call]
         except _DENIED as error:
             raise PermissionError(str(error)) from None
-        except redis.ResponseError:
+        except redis.RedisError as error:
             self.close()  # after a failover it is a replica, and the host name leads elsewhere
+            for words, remedy in _REMEDIES.items():
+                if re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE):
+                    raise _UnusableError(f"{remedy} ({error})") from None
             raise

@@ -11,6 +11,8 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyxfer
 from cluster.commands import PYXFER
@@ -198,3 +200,48 @@ class Member:
         self.outbox[:8] = time.monotonic_ns().to_bytes(8, "little")
         peer.write(self.local, peer.region("inbox"), **options).wait()
         assert other.inbox == self.outbox
+
+
+def web_server(stack, answer, host="127.0.0.1"):
+    """Serve `answer(method, path, headers, body) -> (status, body)`, and return the port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = answer(self.command, self.path, self.headers, sent)
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                self.send_header("Content-Length", len(body))
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_GET = do_PUT = do_POST = do_DELETE = reply
+
+        def log_message(self, *arguments):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    server = stack.enter_context(Server((host, 0), Handler))
+    threading.Thread(target=server.serve_forever, args=[0.05]).start()
+    stack.callback(server.shutdown)
+    return server.server_port
+
+
+def forward(server, method, path, headers, body):
+    """Pass a request of `web_server` on to a real store."""
+    with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=20)) as link:
+        token = headers["Authorization"]
+        link.request(method, path, body, {"Authorization": token} if token else {})
+        reply = link.getresponse()
+        return reply.status, reply.read()
+
+
+def lock_etcd(server):
+    """Turn authentication on, for root:p@ss."""
+    pyxfer.Engine("first", metadata=server.url).close()  # the store is ready
+    ask_etcd(server, "auth/user/add", name="root", password="p@ss")
+    ask_etcd(server, "auth/role/add", name="root")
+    ask_etcd(server, "auth/user/grant", user="root", role="root")
+    ask_etcd(server, "auth/enable")

@@ -29,18 +29,10 @@ def check_logins(member, url, login):
     exchange(member, with_login(url, login))
 
 
-def lock_etcd(server, member):
-    member("first", server.url).engine.close()  # the store is ready
-    stores.ask_etcd(server, "auth/user/add", name="root", password="p@ss")
-    stores.ask_etcd(server, "auth/role/add", name="root")
-    stores.ask_etcd(server, "auth/user/grant", user="root", role="root")
-    stores.ask_etcd(server, "auth/enable")
-
-
 def test_etcd_password(tmp_path, stack, member):
     server = stack.enter_context(stores.etcd(tmp_path))
     member("early", with_login(server.url, "root:p@ss")).engine.close()  # none is needed yet
-    lock_etcd(server, member)
+    stores.lock_etcd(server)
     check_logins(member, server.url, "root:p%40ss")
 
     engine = member("c", with_login(server.url, "root:p@ss")).engine
@@ -50,7 +42,7 @@ def test_etcd_password(tmp_path, stack, member):
 
 def test_a_netrc_does_not_replace_etcds_token(tmp_path, stack, member, monkeypatch):
     server = stack.enter_context(stores.etcd(tmp_path))
-    lock_etcd(server, member)
+    stores.lock_etcd(server)
     (tmp_path / "netrc").write_text("default login anonymous password guest\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     exchange(member, with_login(server.url, "root:p@ss"))
@@ -61,10 +53,10 @@ def test_a_token_from_before_etcd_was_restored_is_given_up(tmp_path, stack, memb
     server = stack.enter_context(stores.etcd(tmp_path))
     for _ in range(30):
         member("first", server.url).engine.close()
-    lock_etcd(server, member)
+    stores.lock_etcd(server)
     engine = member("a", with_login(server.url, "root:p@ss"), peer_timeout=600).engine
     server.kill()
-    lock_etcd(server.start(), member)
+    stores.lock_etcd(server.start())
     member("b", with_login(server.url, "root:p@ss"))
     assert engine.peers() == ["b"]
 

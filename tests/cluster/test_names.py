@@ -167,13 +167,12 @@ def test_waiting_for_peers(url, member):
         a.peers(timeout=float("nan"))
 
 
-def test_a_lease_ends_with_its_holder_and_no_sooner(server, url, member, make_node):
+def test_a_lease_ends_with_its_holder_and_no_sooner(url, member, make_node):
     a, process = member("a", url, peer_timeout=1), make_node("b", metadata=url, peer_timeout=1)
     b = member("c", url)
     assert b.engine.wait_for_peers(2) == ["a", "b"]
     process.kill()
-    if not server.url.startswith("http"):  # which has no leases
-        eventually(lambda: b.engine.peers() == ["a"])
+    eventually(lambda: b.engine.peers() == ["a"])
     b.deliver(b.engine.connect("a"), a)
 
 

@@ -8,6 +8,7 @@ from pyxfer.metadata._location import parse
 from pyxfer.metadata._record import NewerRecordError, Record
 
 SAMPLES = (Path(__file__).parent / "records/version-1.jsonl").read_bytes().splitlines()
+LATER = (Path(__file__).parent / "records/version-1-labels.jsonl").read_bytes().splitlines()
 MEANINGS = [
     Record("decode-0", "10.0.0.5:40123", 2**64 - 1),
     Record('décode "1"/a', "[fd00::5]:7000", 1),
@@ -21,6 +22,12 @@ def test_recorded_samples_decode():
 
 def test_records_are_written_as_recorded():
     assert [record.encode() for record in MEANINGS[:2]] == SAMPLES[:2]
+
+
+def test_later_members_are_optional_and_cannot_spoil_a_record():
+    record = Record("a", "h:1", 1, {"role": "décode"}, True, "1.1.0")
+    assert record.encode() == LATER[0] and Record.decode(LATER[0]) == record
+    assert Record.decode(LATER[1]) == Record("a", "h:1", 1, {"b": "c"})
 
 
 def test_keys_are_as_specified():
