@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import pyxfer
-from pyxfer.compat import _config
+from pyxfer.compat import _config, _listening
 from pyxfer.compat.mooncake import TransferEngine
 from rdma.sysfs_trees import Host
 
@@ -21,6 +21,7 @@ def environment(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("MC_", "PYXFER_"))]:
         monkeypatch.delenv(name)
     _config.name_ignored_variables.cache_clear()
+    _listening.say_once.cache_clear()
     return lambda **variables: [monkeypatch.setenv(*item) for item in variables.items()]
 
 
@@ -141,7 +142,46 @@ def test_the_port_range_and_the_default_port(environment, caplog):
     assert engine.get_rpc_port() == int(port)
     assert engine.send_probe("127.0.0.1") == 0
     assert start() is None
-    assert "in use" in caplog.text
+    assert "in use" in caplog.text and "MC_MIN_RPC_PORT" in caplog.text
+
+
+def test_the_default_range_is_mooncakes(environment):
+    assert 15000 <= start().get_rpc_port() <= 17000
+
+
+@pytest.mark.parametrize("own", [{"PYXFER_LISTEN": "127.0.0.1"}, {"PYXFER_LISTEN": "127.0.0.1:0"}])
+def test_the_range_holds_beside_our_own_host(environment, caplog, own):
+    port = free_port()
+    environment(MC_MIN_RPC_PORT=str(port), MC_MAX_RPC_PORT=str(port), **own)
+    assert start().get_rpc_port() == port and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("host", "variables", "words"),
+    [
+        ("", {}, "listens on loopback: for peers elsewhere, give it this host's address"),
+        ("127.0.0.1", {"PYXFER_LISTEN": "127.0.0.2"}, "peers cannot reach '127.0.0.1'"),
+        ("127.0.0.1", {"MC_TCP_BIND_ADDRESS": "127.0.0.2"}, "MC_TCP_BIND_ADDRESS names"),
+        ("127.0.0.1", {"PYXFER_ADVERTISE": "127.0.0.2"}, "PYXFER_ADVERTISE names"),
+        ("127.0.0.1", {"PYXFER_METADATA": "etcd://127.0.0.1:1"}, "PYXFER_METADATA is not used"),
+        ("127.0.0.1", {"PYXFER_PORTS": "2000-3000", "MC_MAX_RPC_PORT": "15009"}, "outranks"),
+        ("127.0.0.1", {"PYXFER_LISTEN": "127.0.0.1:{}", "MC_MAX_RPC_PORT": "15009"}, "outside"),
+        ("127.0.0.1", {"MC_RDMA_BIND_ADDRESS": "127.0.0.2"}, "PYXFER_GIDS"),
+    ],
+)
+def test_what_is_not_obeyed_is_named_once(environment, caplog, host, variables, words):
+    environment(**{name: value.format(free_port()) for name, value in variables.items()})
+    for _ in range(2):
+        start(host)._session.engine.close()
+    assert [words in message for message in caplog.messages] == [True]
+
+
+def test_a_refused_call_says_once_where_the_peer_listens(caplog):
+    source, target = start(), start()
+    here, there = source.allocate_managed_buffer(8), target.allocate_managed_buffer(8)
+    for _ in range(2):
+        assert source.transfer_sync_write(f"127.0.0.1:{free_port()}", here, there, 8) == -1
+    assert caplog.text.count("PYXFER_LISTEN=0.0.0.0") == 1
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,11 @@ from typing import Any
 
 from pyxfer import _native
 from pyxfer._errors import InvalidError
+from pyxfer.compat import _listening
+from pyxfer.compat._text import join_address as join_address
+from pyxfer.compat._text import number as number
+from pyxfer.compat._text import split_address as split_address
+from pyxfer.compat._text import variable as variable
 from pyxfer.metadata._directory import is_peer_to_peer as is_peer_to_peer
 
 log = logging.getLogger("pyxfer")
@@ -43,54 +48,21 @@ _READ_ELSEWHERE = [
     "MC_REDIS_USERNAME",
     "MC_TCP_BIND_ADDRESS",
     "MC_TRANSFER_TIMEOUT",
+    "MC_USE_IPV6",
 ]
+_INSTEAD = {
+    "MC_RDMA_BIND_ADDRESS": " (choose NICs with MC_TE_FILTERS, or addresses with PYXFER_GIDS)"
+}
 _NOT_THE_ENGINES = ("MC_MS_", "MC_STORE_", "MC_TE_DEVICE", "MC_TE_PROTOCOL")  # the store, LMCache
 _MOST_LANES = 16
 _LEVELS = {"trace": "debug", "info": "info", "warning": "warning", "error": "error"}
 _ROLES = {"prefill": 0, "kv_producer": 0, "decode": 1, "kv_consumer": 1}
 
 
-def variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def number(name: str, default: int) -> int:
-    try:
-        return int(variable(name) or default)
-    except ValueError:
-        raise InvalidError(f"{name} is {variable(name)!r}, but must be a whole number") from None
-
-
-def split_address(text: str, *, needs_port: bool = False) -> tuple[str, int | None]:
-    """Return the host and port. In a bare IPv6 address only `needs_port` makes the end a port."""
-    text = text.strip()
-    host, colon, port = text.rpartition(":")
-    bare_ipv6 = ":" in host and not host.endswith("]")
-    if colon and port.strip().isdecimal() and (needs_port or not bare_ipv6):
-        return host.strip(" []"), int(port)
-    return text.strip("[]"), None
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def with_scheme(metadata: str, scheme: str) -> str:
     metadata, scheme = metadata.strip(), scheme.strip().lower()
     keep = is_peer_to_peer(metadata) or "://" in metadata or not scheme
     return metadata if keep else f"{scheme}://{metadata}"
-
-
-def port_range() -> range | None:
-    """Return the ports that the operator allows, as for a firewall, or None for any."""
-    names = [f"MC_{end}_{rpc}_PORT" for end in ("MIN", "MAX") for rpc in ("RPC", "PRC")]
-    if not any(map(variable, names)):
-        return None
-    least = number(names[0], number(names[1], 15000))
-    most = number(names[2], number(names[3], 17000))
-    if not 0 < least <= most <= 65535:
-        raise InvalidError(f"{names[0]} to {names[2]} is {least} to {most}, which holds no port")
-    return range(least, most + 1)
 
 
 def settings(protocol: str, devices: str | None) -> dict[str, Any]:
@@ -134,7 +106,10 @@ def _gid_index_of_nccl(found: dict[str, Any]) -> dict[str, str]:
 def blame(error: Exception) -> str:
     """Return the error's text, with the MC_* variable behind any setting that it names."""
     names = [name for name, key in _SETTINGS.items() if variable(name) and key in str(error)]
-    return str(error) + "".join(f" ({name} sets {_SETTINGS[name]})" for name in names)
+    causes = [f"{name} sets {_SETTINGS[name]}" for name in names]
+    if "`ports`" in str(error) and not variable("PYXFER_PORTS"):
+        causes.append("MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set them")
+    return str(error) + "".join(f" ({cause})" for cause in causes)
 
 
 @functools.cache
@@ -145,7 +120,8 @@ def name_ignored_variables() -> None:
         if name.startswith(("MC_", "WITH_NVIDIA_PEERMEM")) and not name.startswith(_NOT_THE_ENGINES)
     )
     if ignored:
-        log.warning("these Mooncake variables have no effect on pyxfer: %s", ", ".join(ignored))
+        listed = ", ".join(name + _INSTEAD.get(name, "") for name in ignored)
+        log.warning("these Mooncake variables have no effect on pyxfer: %s", listed)
 
 
 def _paths(protocol: str, devices: str) -> dict[str, str]:
@@ -182,8 +158,9 @@ def engine_arguments(path: str | os.PathLike[str], role: str) -> dict[str, Any]:
         decode = decode[0], decode[1] + 100
     if text("protocol").lower() not in ("", "rdma", "tcp"):
         raise InvalidError(f"{path}: protocol is {text('protocol')!r:.60}, but must be rdma or tcp")
-    here = join_address(*(prefill, decode)[side])
-    arguments = {"name": here, "listen": here}
+    here = (prefill, decode)[side]
+    arguments = {"name": join_address(*here)}
+    arguments |= _listening.without_our_own(_listening.for_host(*here), "advertise")
     if not is_peer_to_peer(text("metadata_server")):
         arguments["metadata"] = with_scheme(text("metadata_server"), text("metadata_backend"))
     return arguments | settings(text("protocol"), text("device_name"))

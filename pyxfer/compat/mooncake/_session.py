@@ -1,8 +1,6 @@
 """An open engine, its peers by session id, and transfers between absolute addresses."""
 
 import os
-import random
-import socket
 from typing import Any
 
 import pyxfer
@@ -10,14 +8,13 @@ from pyxfer import _native
 from pyxfer._native import SIGNAL_INTERVAL, lib
 from pyxfer._options import Options
 from pyxfer._submit import EMPTY, WRITE, Submitter
-from pyxfer.compat import _config
+from pyxfer.compat import _config, _listening
 from pyxfer.compat._config import log, number, variable
 from pyxfer.compat._grants import Granted, Revoked
 from pyxfer.compat.mooncake._batches import SizedBatch
 
 SMALL = 1 << 24  # up to here, the nanosecond that each byte adds to the deadline is not worth it
 _SWEEP_AT = 64  # peers
-_PORT_TRIES = 500
 
 
 class Target:
@@ -35,7 +32,7 @@ class Target:
 class Session:
     def __init__(self, host: str, metadata: str, protocol: str, devices: str | None) -> None:
         self._named = not _config.is_peer_to_peer(metadata)
-        self._default_port = number("MC_HANDSHAKE_PORT", 12001)
+        self._default_port = _listening.default_port()
         self.connect_timeout = max(number("MC_HANDSHAKE_CONNECT_TIMEOUT", 5), 1)
         self.engine = _open(host, metadata, protocol, devices)
         self.engine._directory.names_only = True  # with a store, host:port is only a label
@@ -141,6 +138,11 @@ class Session:
 def failed(target: str, direction: int, error: Exception) -> int:
     verb = "write to" if direction == WRITE else "read from"
     log.error("a %s %r failed: %s", verb, target, error)
+    if isinstance(error, pyxfer.RefusedError) and "Connection refused" in str(error):
+        _listening.say_once(
+            "if that peer is running: unlike Mooncake, it listens only on the host given to its "
+            "initialize. Call it by that host, or set PYXFER_LISTEN=0.0.0.0 there"
+        )
     return -1
 
 
@@ -158,40 +160,10 @@ def _open(name: str, metadata: str, protocol: str, devices: str | None) -> pyxfe
     transports = settings.get("transports") or variable("PYXFER_TRANSPORTS")
     if "devices" in settings and not transports and not any(map(any, nic_matrix({}).values())):
         del settings["devices"]  # a name can be mistyped only where there are NICs to choose from
-    host, port = _config.split_address(name)
-    ports = _config.port_range()
-    named = not _config.is_peer_to_peer(metadata)
-    settings["metadata"] = metadata if named else "P2PHANDSHAKE"
-    if named:
-        settings["name"] = name.strip()
-        if port and "MC_LEGACY_RPC_PORT_BINDING" in os.environ:
-            ports = range(port, port + 1)
-    if variable("PYXFER_LISTEN"):
-        return pyxfer.Engine(**settings)
-    if named:
-        host = variable("MC_TCP_BIND_ADDRESS") or _host_in_name(host)
-    choices = random.SystemRandom().sample(ports, min(len(ports), _PORT_TRIES)) if ports else [0]
-    while True:
-        try:
-            listen = _config.join_address(host or "127.0.0.1", choices.pop())
-            return pyxfer.Engine(listen=listen, **settings)
-        except pyxfer.SystemCallError:
-            if not choices:
-                raise
-
-
-def _host_in_name(host: str) -> str:
-    """With a store a name is only a label, though as a rule it starts with the host."""
-    try:
-        socket.getaddrinfo(host, None)
-    except (OSError, ValueError):
-        log.warning(
-            "%r is no host, so this engine listens on loopback: for peers on other hosts, set "
-            "MC_TCP_BIND_ADDRESS",
-            host,
-        )
-        return ""
-    return host
+    settings |= _listening.for_initialize(name, metadata)
+    if _config.is_peer_to_peer(metadata):
+        return pyxfer.Engine(metadata="P2PHANDSHAKE", **settings)
+    return pyxfer.Engine(name.strip(), metadata=metadata, **settings)
 
 
 def _explain_protocol(protocol: str, report: dict[str, Any]) -> None:
