@@ -90,6 +90,13 @@ class Core:
             logger.log(record.level, "%s", text(record.text))
         return int(status)
 
+    def take_log(self) -> list[str]:
+        """What opening has logged, for a caller that does not `start` it."""
+        record, lines = _native.struct("pyxfer_log_record"), []
+        while not lib.pyxfer_next_log(self.handle, record):
+            lines.append(text(record.text))
+        return lines
+
     def events(self) -> Events:
         if not self._events:
             from pyxfer._events import Events  # asyncio is slow to import

@@ -1,25 +1,29 @@
 """Serves Prometheus at PYXFER_PROMETHEUS.
 
-All ranks of a server inherit that variable, but only one can hold the port. So whichever binds it
-exports the engines of all, and the rest stand by to take over.
+All ranks of a server inherit that variable. They share the port, and whichever accepts a scrape
+answers it with the engines of all.
 """
 
 import contextlib
 import errno
 import logging
+import selectors
 import socket
+import threading
+import time
 from typing import Any
 from urllib.parse import urlsplit
-from wsgiref.simple_server import WSGIServer
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from pyxfer import _monitor
 from pyxfer._errors import InvalidError
+from pyxfer._exporter_port import SharedPort
+from pyxfer._threads import Daemon
 from pyxfer.metrics import _Collector
 
 _log = logging.getLogger("pyxfer")
-_RETRY = 2.0
+_FIRST_RETRY, _LAST_RETRY = 0.02, 2.0
 _MOST_CLIENTS = 16
 
 
@@ -36,49 +40,86 @@ class Exporter:
                 "such as 0.0.0.0:9464"
             )
         self.address = f"{self._host}:{self._port}"
-        self._server: WSGIServer | None = None
-        self._clients: list[socket.socket] = []
-        self._explained = False
-
-    def start(self) -> float | None:
-        """Serve if the port is free. Otherwise return when to try again."""
-        if self._server:
-            return None
+        self._shared = SharedPort(self._host, self._port)
         registry = CollectorRegistry()
         registry.register(_Collector(self._reports))
-        try:
-            self._server, _ = start_http_server(self._port, self._host, registry)
-        except OSError as error:
-            self._explain(error)
-            return _RETRY
-        self._server.verify_request = self._make_room  # type: ignore[method-assign]
-        return None
+        self._handler = MetricsHandler.factory(registry)
+        self._clients: list[socket.socket] = []
+        self._thread = Daemon("pyxfer-exporter")
+        self._stopped = threading.Event()
+        self._explained = False
 
-    def _make_room(self, request: Any, client_address: object) -> bool:
-        """Drop the oldest client, so that silent ones cannot use up the process's descriptors."""
-        self._clients = [client for client in self._clients if client.fileno() >= 0] + [request]
+    def start(self) -> None:
+        try:
+            self._thread.start(self._run)
+        except RuntimeError as error:  # out of threads
+            self._explain(error)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._shared.shut()  # which wakes the thread
+        self._thread.join(_monitor.REPLY_TIMEOUT)
+
+    def abandon(self) -> None:
+        self._shared.close()
+
+    def _run(self) -> None:
+        pause = _FIRST_RETRY
+        while not self._stopped.is_set():
+            try:
+                self._shared.open()
+                pause = _FIRST_RETRY
+                self._serve()
+            except (OSError, RuntimeError) as error:
+                pause = min(2 * pause, _LAST_RETRY)
+                if pause == _LAST_RETRY or getattr(error, "errno", 0) != errno.EADDRINUSE:
+                    self._explain(error)
+            self._shared.close()
+            self._stopped.wait(pause)
+
+    def _serve(self) -> None:
+        """Until a rank shuts the port."""
+        listener, askers = self._shared.listener, self._shared.askers
+        assert listener and askers
+        with selectors.PollSelector() as selector:
+            selector.register(listener, selectors.EVENT_READ, self._accept)
+            selector.register(askers, selectors.EVENT_READ, lambda _: self._shared.lend())
+            while not self._stopped.is_set() and _is_listening(listener):
+                for key, _ in selector.select():
+                    try:
+                        key.data(key.fileobj)
+                    except OSError:  # shut, or out of descriptors
+                        time.sleep(_FIRST_RETRY)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            client, address = listener.accept()
+        except BlockingIOError:  # another rank has it
+            return
+        # Drop the oldest client, so that silent ones cannot use up the process's descriptors.
+        self._clients = [one for one in self._clients if one.fileno() >= 0] + [client]
         if len(self._clients) > _MOST_CLIENTS:
             with contextlib.suppress(OSError):
                 self._clients.pop(0).shutdown(socket.SHUT_RDWR)
-        return True
+        threading.Thread(target=self._answer, args=(client, address), daemon=True).start()
 
-    def stop(self) -> None:
-        if self._server:
-            self._server.shutdown()
-        self.abandon()
-
-    def abandon(self) -> None:
-        if self._server:
-            self._server.socket.close()
+    def _answer(self, client: socket.socket, address: object) -> None:
+        with client, contextlib.suppress(OSError):
+            self._handler(client, address, None)
 
     def _reports(self) -> list[dict[str, Any]]:
-        ranks = [process for process in _monitor.read_host() if process["exporter"] == self.address]
-        return [report for process in ranks for report in process["engines"]]
+        reports = []
+        for process in _monitor.read_host():
+            if process["exporter"] == self.address:
+                reports += process["engines"]
+                reports += [one | {"frozen": True} for one in process.get("silent_engines", ())]
+        return reports
 
-    def _explain(self, error: OSError) -> None:
-        """Another rank holding the port is routine; anything else deserves a warning."""
+    def _explain(self, error: Exception) -> None:
         if not self._explained:
             self._explained = True
-            routine = error.errno == errno.EADDRINUSE and len(_monitor.listeners()) > 1
-            level = logging.INFO if routine else logging.WARNING
-            _log.log(level, "Prometheus: standing by for %s: %s", self.address, error.strerror)
+            _log.warning("Prometheus: standing by for %s: %s", self.address, error)
+
+
+def _is_listening(listener: socket.socket) -> bool:
+    return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

@@ -1,12 +1,14 @@
 """Sends this process's reports to `pyxfer top` and the Prometheus exporter.
 
 A process with an open engine listens on one abstract unix socket, and answers any process of the
-same user that connects. Its thread sleeps in between.
+same user that connects. Its thread sleeps in between. It also keeps a card with its engines'
+names in a memfd, which others can read through /proc when it is frozen.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -36,6 +38,7 @@ def add(core: Core) -> None:
     with _lock:
         _monitor.open_engines.add(core)
         if _server and not _server.stopped:
+            _server.write_card()
             return
         _server = None
         try:
@@ -53,7 +56,10 @@ def _remove(core: Core) -> None:
     global _server
     with _lock:
         _monitor.open_engines.discard(core)
-        if _monitor.open_engines or not (server := _server):
+        if not (server := _server):
+            return
+        if _monitor.open_engines:
+            server.write_card()
             return
         server.stop()
         _server = None
@@ -71,28 +77,44 @@ class _Server:
         self.stopped = False
         self.socket = socket.socket(socket.AF_UNIX)
         self.thread = Daemon("pyxfer-monitor")
+        self.card: io.FileIO | None = None
         self._is_started = False
 
     def start(self) -> None:
-        self.socket.bind(f"\0{_monitor.prefix()}{os.getpid()}-{os.urandom(8).hex()}")
+        # Both names have it, so a reader can tell that it has found the right process.
+        tag = os.urandom(8).hex()
+        # No Python runs between the two calls, so Ctrl-C cannot leak the descriptor.
+        [self.card] = map(io.FileIO, map(os.memfd_create, [f"pyxfer-card-{tag}"]), ["w"])
+        self.write_card()
+        self.socket.bind(f"\0{_monitor.prefix()}{os.getpid()}-{self.card.fileno()}-{tag}")
+        self.socket.settimeout(None)
         self.socket.listen()
         self.thread.start(self._run)
         self._is_started = True
 
+    def write_card(self) -> None:
+        cores = _monitor.open_engines.copy()
+        engines = [{"name": core.name, "address": core.address} for core in cores]
+        card = {"exporter": self.exporter and self.exporter.address, "silent_engines": engines}
+        if self.card and not self.stopped:
+            with contextlib.suppress(OSError):
+                self.card.truncate(os.pwrite(self.card.fileno(), json.dumps(card).encode(), 0))
+
     def stop(self) -> None:
         self.stopped = True
+        if self.card:
+            self.card.close()
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)  # wakes accept()
         if not self._is_started:
             self.socket.close()
 
     def _run(self) -> None:
+        if self.exporter:
+            self.exporter.start()
         while not self.stopped:
             try:
-                self.socket.settimeout(self.exporter.start() if self.exporter else None)
                 self._answer(self.socket.accept()[0])
-            except TimeoutError:
-                pass
             except OSError:  # stopped, out of descriptors, or the reader left
                 time.sleep(0 if self.stopped else 0.1)
         self.socket.close()
@@ -101,7 +123,8 @@ class _Server:
 
     def _answer(self, connection: socket.socket) -> None:
         with connection:
-            if _monitor.is_our_user(connection):
+            connection.settimeout(None)  # whatever default the program has set
+            if _monitor.is_our_user(connection) and not _has_left(connection):
                 reply = {
                     "pid": os.getpid(),
                     "exporter": self.exporter and self.exporter.address,
@@ -113,11 +136,20 @@ class _Server:
                 connection.sendall("".join(json.JSONEncoder().iterencode(reply)).encode())
 
 
+def _has_left(connection: socket.socket) -> bool:
+    """As have all the readers that came while this process was frozen."""
+    with contextlib.suppress(BlockingIOError):
+        return not connection.recv(1, socket.MSG_DONTWAIT)
+    return False
+
+
 def _forget_parent() -> None:
     """A forked child has neither the engines nor the threads, and must not hold their sockets."""
     global _lock, _server
     if _server:
         _server.socket.close()
+        if _server.card:
+            _server.card.close()
         if _server.exporter:
             _server.exporter.abandon()
     _lock, _server = threading.RLock(), None

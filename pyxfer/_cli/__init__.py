@@ -17,9 +17,9 @@ import pyxfer
 COMMANDS = {
     "demo": "move a KV cache between two processes, and check it",
     "run": "run a program with pyxfer in the place of mooncake.engine",
-    "doctor": "check this host, or the paths between two",
+    "doctor": "check this host, the paths between two, or a cluster",
     "bench": "measure transfers on this host, or between two",
-    "top": "watch the running engines' throughput on each NIC",
+    "top": "watch the running engines' throughput, and what they wait for",
     "metadata-server": "serve engines' names over HTTP",
     "config": "print the flags that build a C program against this copy",
 }

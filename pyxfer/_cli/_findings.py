@@ -81,7 +81,7 @@ def _rate(nic: Entry) -> str:
 
 def of_variables(names: Iterable[str], settings: list[Entry]) -> Findings:
     """An engine reads only the variables that it knows, so it cannot notice a mistyped one."""
-    known = ["METADATA", "PROMETHEUS", *(setting["name"].upper() for setting in settings)]
+    known = ["LABELS", "METADATA", "PROMETHEUS", *(one["name"].upper() for one in settings)]
     for name in sorted(names):
         prefix, _, rest = name.partition("_")
         if prefix.upper() == "PYXFER" and (prefix != "PYXFER" or rest not in known):

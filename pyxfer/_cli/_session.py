@@ -52,7 +52,7 @@ def _address(text: str) -> str:
 
 def open_engine(name: str, listen: str = "127.0.0.1", **settings: Any) -> pyxfer.Engine:
     """An engine that keeps out of the cluster, whatever name and store the environment gives."""
-    return pyxfer.Engine(name, listen=listen, metadata="P2PHANDSHAKE", **settings)
+    return pyxfer.Engine(name, listen=listen, metadata="P2PHANDSHAKE", labels={}, **settings)
 
 
 class Listener:

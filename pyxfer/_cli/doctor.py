@@ -1,4 +1,4 @@
-"""Check this host, or the paths between two, and give a remedy for each problem.
+"""Check this host, the paths between two, or a cluster, and give a remedy for each problem.
 
 It reads the PYXFER_* variables and Mooncake's, and exits with 1 if something is broken.
 Between two hosts, run `pyxfer doctor --listen` on one and `pyxfer doctor --peer HOST` on the other.
@@ -20,7 +20,7 @@ from rich.table import Table
 
 import pyxfer
 from pyxfer import _native
-from pyxfer._cli import _findings, _gpu, _session, _show, _workloads
+from pyxfer._cli import _cluster, _findings, _gpu, _session, _show, _workloads
 from pyxfer._cli._findings import Finding, Findings
 from pyxfer.compat import _config
 
@@ -37,6 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sysfs", type=Path, metavar="DIR", help="check a saved copy of /sys, and not this host"
     )
+    parser.add_argument(
+        "--cluster",
+        nargs="?",
+        const="",
+        metavar="STORE",
+        help="check a metadata store and every engine in it (default: PYXFER_METADATA)",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -44,6 +51,8 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(
             "--sysfs checks a saved tree, which cannot take part in --listen or --peer"
         )
+    if args.cluster is not None and (args.sysfs or args.listen or args.peer):
+        raise ValueError("--cluster cannot be given with --sysfs, --listen or --peer")
     if args.sysfs and not (args.sysfs / "class").is_dir():
         raise ValueError(f"{args.sysfs} is no copy of /sys: it has no folder `class`")
     settings = _config.settings("", None)  # what MC_* variables would set under `pyxfer run`
@@ -51,6 +60,9 @@ def main(args: argparse.Namespace) -> int:
         result = _session.listen("doctor", args.listen, "host", _TRIAL, probe_all=True, **settings)
     elif args.peer:
         result = _check_peer(args.peer, settings)
+    elif args.cluster is not None:
+        result = {"version": pyxfer.__version__, "engines": []}
+        _conclude(result, _cluster.check_cluster(args.cluster, result["engines"], settings))
     else:
         result = {"version": pyxfer.__version__}
         _conclude(result, _check_host(result, args.sysfs, settings))
@@ -103,12 +115,13 @@ def _check_engine(facts: Entry, gpu_count: int, settings: Entry) -> Findings:
     rdma = facts["rdma"]
     yield from _findings.of_memlock(rdma)
     try:
-        engine = _session.open_engine("pyxfer-doctor", advertise="127.0.0.1", **settings)
+        engine = _session.open_engine(_cluster.own_name(), advertise="127.0.0.1", **settings)
     except pyxfer.Error as error:
         remedy = "Mend that, or correct the PYXFER_* variables."
         yield Finding("transports", "broken", f"No engine can start: {error}.", remedy)
         return
     with engine:
+        yield from _cluster.check_store(engine)
         yield from _findings.of_transports(engine.stats(), rdma, gpu_count > 0)
         memories = ["host", *(f"cuda:{ordinal}" for ordinal in range(gpu_count))]
         facts["trials"] = [_try_memory(engine, memory) for memory in memories]
@@ -116,6 +129,7 @@ def _check_engine(facts: Entry, gpu_count: int, settings: Entry) -> Findings:
             if transport["name"] == "rdma":  # having opened the NICs, it knows more than a survey
                 rdma.update({key: transport[key] for key in rdma.keys() & transport.keys()})
                 rdma["gpu_buffers"] = transport.get("gpu_buffers", [])
+    yield from _cluster.check_address(settings)
     for trial in facts["trials"]:
         yield from _findings.of_registration(trial)
     yield from _findings.of_gpu_buffers(rdma.get("gpu_buffers", []))
@@ -208,6 +222,8 @@ def _render(result: Entry) -> Iterator[RenderableType]:
             ("Via", "From", "To", "Result", "Detail"),
             map(_pair_row, result["pairs"]),
         )
+    if result.get("engines"):
+        yield _cluster.table(result["engines"])
     findings = Table.grid(padding=(0, 2))
     findings.add_column(no_wrap=True)
     findings.add_column(overflow="fold")

@@ -1,4 +1,4 @@
-"""Watch the throughput of your running engines on each NIC.
+"""Watch the throughput of your running engines on each NIC, and what they wait for.
 
 It sees the Python engines of this user in this network namespace. Ctrl-C ends it.
 """
@@ -19,6 +19,13 @@ from pyxfer._cli import _arguments, _show
 Entry = dict[str, Any]
 
 _IDLE_SHARE = 0.01  # of what the busiest NIC of the same transport carries
+# What is passed on from a report. An engine of the first release has none of it.
+_COUNTS = (
+    *("errors_by_status", "arrivals_by_status", "refused_handshakes"),
+    *("grants_by_wait", "transfers_by_wait"),
+)
+_LISTS = "grants", "waiting_transfers", "unexpected_transfers"
+_MOST_SHOWN = 10
 _STYLES = {"busy": "green", "idle": "yellow", "failed": "bold red"}
 
 
@@ -56,17 +63,27 @@ def main(args: argparse.Namespace) -> int:
 def _readings(interval: float) -> Iterator[Entry]:
     before = None
     while True:
+        processes = _monitor.read_host()
         now = {
             report["generation"]: {**report, "pid": process["pid"], "time": process["time"]}
-            for process in _monitor.read_host()
+            for process in processes
             for report in process["engines"]
         }
         if before is not None:
             engines = [_compare(before.get(key, report), report) for key, report in now.items()]
             engines.sort(key=lambda engine: engine["name"])
-            yield {"nics": _host_nics(engines), "engines": engines}
+            yield {"nics": _host_nics(engines), "engines": engines, "frozen": _frozen(processes)}
         before = now
         time.sleep(interval)
+
+
+def _frozen(processes: list[Entry]) -> list[Entry]:
+    return [
+        {**engine, "pid": process["pid"], "reason": process["frozen"]}
+        for process in processes
+        if process.get("frozen")
+        for engine in process["silent_engines"] or [{"name": None, "address": None}]
+    ]
 
 
 def _nics(report: Entry) -> dict[tuple[str, str], Entry]:
@@ -109,6 +126,9 @@ def _compare(old: Entry, new: Entry) -> Entry:
         **rates(old["counters"], new["counters"]),
         "peers": len({peer["name"] for peer in new["peers"] if peer["state"] == "connected"}),
         "errors": new["counters"]["errors"],
+        "failures": new["counters"].get("failures"),
+        **{name: new.get(name, {}) for name in _COUNTS},
+        **{name: new.get(name, []) for name in _LISTS},
         "nics": nics,
         "failed_rails": [
             {name: rail[name] for name in ("peer", "transport", "local", "remote", "reason")}
@@ -142,7 +162,8 @@ def _host_nics(engines: list[Entry]) -> list[Entry]:
 
 def _render(reading: Entry) -> RenderableType:
     nics, engines = reading["nics"], reading["engines"]
-    if not engines:
+    frozen = reading.get("frozen", [])
+    if not engines and not frozen:
         return "No engine of this user is running in this network namespace."
 
     def speeds(entry: Entry) -> list[str]:
@@ -173,13 +194,60 @@ def _render(reading: Entry) -> RenderableType:
         for engine in engines
         for rail in engine["failed_rails"]
     ]
-    flow = "Sent>", "Received>"
-    parts: list[RenderableType] = [
-        _show.table(None, ("NIC", "Via", *flow, "Rails>", "Errors>", "State", ""), nic_rows),
-        "",
-        _show.table(None, ("Engine", "PID>", *flow, "Peers>", "Errors>", "NICs"), engine_rows),
+    frozen_rows = [
+        (_show.text(engine["name"], "bold red"), engine["pid"], engine["address"], engine["reason"])
+        for engine in frozen
     ]
-    if failure_rows:
-        headings = "Engine", "Peer", "Rail", "Reason"
-        parts += ["", _show.table("Failed rails", headings, failure_rows)]
-    return Group(*parts)
+    flow = "Sent>", "Received>"
+    waits = "Engine", "Kind", "Request", "Peer", "Waits for", "For>", "Done>"
+    tables: list[tuple[str | None, tuple[str, ...], list[Any]]] = [
+        ("Frozen engines", ("Engine", "PID>", "Address", "Why"), frozen_rows),
+        (None, ("NIC", "Via", *flow, "Rails>", "Errors>", "State", ""), nic_rows),
+        (None, ("Engine", "PID>", *flow, "Peers>", "Errors>", "NICs"), engine_rows),
+        ("Failed rails", ("Engine", "Peer", "Rail", "Reason"), failure_rows),
+        ("Requests", ("Engine", "What", "How many"), _count_rows(engines)),
+        ("Waiting longest", waits, _wait_rows(engines)),
+    ]
+    parts = [part for table in tables if table[2] for part in ("", _show.table(*table))]
+    return Group(*parts[1:])
+
+
+def _count_rows(engines: list[Entry]) -> list[tuple[object, ...]]:
+    titles = {
+        "grants_by_wait": "open grants, waiting for",
+        "transfers_by_wait": "transfers, waiting for",
+        "arrivals_by_status": "arrivals ended",
+        "errors_by_status": "transfers' errors",
+        "refused_handshakes": "refused handshakes",
+    }
+    return [
+        (engine["name"], title, ", ".join(counts))
+        for engine in engines
+        for key, title in titles.items()
+        if (counts := [f"{word}: {count}" for word, count in engine[key].items() if count])
+    ]
+
+
+def _wait_rows(engines: list[Entry]) -> list[tuple[object, ...]]:
+    def row(engine: Entry, kind: str, entry: Entry) -> tuple[object, ...]:
+        peers = entry.get("peer") or ", ".join(entry["peers"]) or None
+        if "senders" in entry:
+            done = f"{entry['senders_done']} of {entry['senders']} senders"
+        else:
+            done = f"{_show.size(entry['bytes_done'])} of {_show.size(entry['bytes'])}"
+        waited = _show.duration(entry["elapsed"])
+        return engine["name"], kind, entry["request"], peers, entry["waits_for"], waited, done
+
+    waiting = [
+        (engine, kind, entry)
+        for engine in engines
+        for kind, key in (("grant", "grants"), ("transfer", "waiting_transfers"))
+        for entry in engine[key]
+    ]
+    waiting.sort(key=lambda found: -found[2]["elapsed"])
+    unexpected = {
+        (engine["name"], "incoming", entry["request"], entry["peer"], "expect", None, None): None
+        for engine in engines
+        for entry in engine["unexpected_transfers"]
+    }
+    return [*(row(*found) for found in waiting[:_MOST_SHOWN]), *list(unexpected)[:_MOST_SHOWN]]

@@ -1,5 +1,6 @@
 """Prometheus and `pyxfer top`."""
 
+import ctypes
 import json
 import os
 import signal
@@ -18,9 +19,10 @@ from verbs_double import Fabric
 import pyxfer.metrics
 from cluster import stores
 from cluster.commands import run
-from harness import MIB, eventually
+from harness import MIB, PATIENCE, eventually
 from pyxfer import _monitor
 from pyxfer._cli import _show, top
+from pyxfer._exporter_port import SharedPort
 from rdma import sysfs_trees
 
 ODD = 'rank "0" \\ [bold]é\n'
@@ -36,9 +38,11 @@ def samples(text):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
-def scrape(port):
+def scrape(port, timeout=PATIENCE):
     try:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{port}/metrics", timeout=timeout
+        ) as response:
             return samples(response.read().decode())
     except OSError:
         return []
@@ -124,6 +128,65 @@ def test_ranks_share_one_port_and_hand_it_on(make_node, stack):
     eventually(lambda: engines() == ["rank-1"])
     ranks[0].call(lambda here: here.engine.close())
     eventually(lambda: not stores.listens(port))
+
+
+def hang(here):
+    """As a call into C that keeps the GIL."""
+    ctypes.PyDLL(None).sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("harm", "is_second_late"), [("stop", False), ("hang", False), ("stop", True)]
+)
+def test_a_frozen_rank_is_shown_and_takes_no_metrics_with_it(make_node, name, harm, is_second_late):
+    (port,) = stores.free_ports(1)
+    env = {"PYXFER_PROMETHEUS": str(port)}
+
+    def frozen():
+        found = scrape(port, 10)
+        return {s.labels["engine"]: s.value for s in found if s.name == "pyxfer_engine_frozen"}
+
+    def sharers():
+        return len(_monitor.listeners(SharedPort("127.0.0.1", port)._kind))
+
+    first = make_node(name, env=env)
+    eventually(lambda: frozen() == {name: 0})
+    if not is_second_late:
+        make_node("second", env=env)
+        eventually(lambda: sharers() == 2)
+    first.freeze() if harm == "stop" else first.start(hang)
+    if is_second_late:
+        make_node("second", env=env)
+        eventually(lambda: sharers() == 2)
+    eventually(lambda: frozen().get(name) == 1)
+    for _ in range(8 if harm == "stop" else 1):  # not one connection goes to the frozen rank
+        assert frozen().get(name) == 1
+    eventually(lambda: values(scrape(port), "pyxfer_engine_transfers_total", engine="second"))
+    if harm == "stop":
+        shown = run("top", "--once", "--interval", 0.01).stdout
+        assert any(name[-8:] in line and "it is stopped" in line for line in shown.splitlines())
+        first.thaw()
+        eventually(lambda: frozen() == {name: 0, "second": 0})
+
+
+def test_a_rank_whose_backlog_has_filled_is_still_shown(make_node, name):
+    node = make_node(name)
+    (listener,) = (one for one in _monitor.listeners() if b"-%d-" % node.pid in one)
+    node.start(hang)
+
+    def is_full():
+        with socket.socket(socket.AF_UNIX) as reader:
+            reader.setblocking(False)
+            return reader.connect_ex(b"\0" + listener)
+
+    def shown():
+        return [one for one in top._frozen(_monitor.read_host()) if one["pid"] == node.pid]
+
+    eventually(shown)
+    eventually(is_full)
+    assert shown() == [
+        {"name": name, "address": node.address, "pid": node.pid, "reason": "it does not answer"}
+    ]
 
 
 def test_silent_clients_of_the_exporter_hold_few_descriptors(make_node, stack):
