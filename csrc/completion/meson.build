@@ -1,4 +1,5 @@
 c_sources += files(
   'handle.c',
   'notification.c',
+  'outcomes.c',
 )

@@ -21,6 +21,7 @@ struct context {
     uint64_t generation;
     char name[NAME_SIZE], address[MAX_ADDRESS_TEXT];
     char local_address[MAX_ADDRESS_TEXT];         /* where this process reaches it */
+    char address_reason[96];                      /* why peers are told `address` */
     struct transport *transports[MAX_TRANSPORTS]; /* NULL where `absences` says why */
     struct error absences[MAX_TRANSPORTS];
 

@@ -28,6 +28,9 @@ bool initiator_disconnect(struct initiator *initiator, const char *name, const s
 void initiator_count(const struct initiator *initiator, pyxfer_counters *counters);
 /* Adds an object for each peer to an array. */
 void initiator_report(struct initiator *initiator, struct json *json);
+/* Adds to an object how transfers have ended, and what the unfinished ones wait for. */
+void initiator_report_transfers(struct initiator *initiator, struct json *json);
+uint64_t initiator_failures(const struct initiator *initiator); /* see outcomes_failures() */
 
 /* Peers. peer_close() returns once the peer's transfers are complete. */
 pyxfer_status peer_open(struct initiator *initiator, const char *address, const char *name,

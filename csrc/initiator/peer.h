@@ -19,6 +19,7 @@ struct initiator {
     struct priorities priorities;
     struct probe_budget probes;
     _Atomic uint64_t transfers, errors, bytes_written, bytes_read;
+    struct outcomes errors_by_status;
 };
 
 struct pyxfer_peer {

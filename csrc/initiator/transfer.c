@@ -294,6 +294,8 @@ static void count(const struct transfer *transfer)
     if (transfer->handle.error.status) {
         peer->errors++;
         engine->errors++;
+        outcomes_add(&peer->errors_by_status, transfer->handle.error.status);
+        outcomes_add(&engine->errors_by_status, transfer->handle.error.status);
         return;
     }
     peer->transfers++;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batch/batch.h"
+#include "completion/outcomes.h"
 #include "session/disconnects.h"
 #include "session/session.h"
 #include "target/ended.h"
@@ -21,6 +22,10 @@ struct arrivals {
     struct ended_table cut_off;
     pthread_rwlock_t grants_lock; /* a leaf. Writers hold the domain too */
     struct map by_grant;
+
+    /* arrival_report.c */
+    struct outcomes outcomes;
+    int64_t next_warning;
 };
 
 struct target {

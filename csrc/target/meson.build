@@ -1,6 +1,7 @@
 c_sources += files(
   'accept.c',
   'arrival.c',
+  'arrival_report.c',
   'ended.c',
   'listener.c',
   'messages.c',

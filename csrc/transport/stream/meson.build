@@ -1,1 +1,1 @@
-c_sources += files('rendezvous.c', 'ring.c', 'shm.c', 'socket.c', 'stores.c', 'tcp.c')
+c_sources += files('ports.c', 'rendezvous.c', 'ring.c', 'shm.c', 'socket.c', 'stores.c', 'tcp.c')

@@ -1,6 +1,7 @@
 /* The TCP transport: a few connections to the peer's address, or between pairs of interfaces. */
 #include "base/process.h"
 #include "base/text.h"
+#include "transport/stream/ports.h"
 #include "transport/stream/socket.h"
 
 #include <stdlib.h>
@@ -43,7 +44,8 @@ static pyxfer_status listen_on(struct tcp *tcp, const char *name, struct error *
             return PYXFER_OK;
     if (count == MAX_INTERFACES)
         return error_set(error, PYXFER_LIMIT, "at most %d interfaces can be used", MAX_INTERFACES);
-    if (socket_listen(&found.address, &tcp->transport.listeners[count], error))
+    if (listen_within(tcp->transport.context.settings->ports, &found.address,
+                      &tcp->transport.listeners[count], error))
         return error->status;
     tcp->interfaces[tcp->transport.listener_count++] = found;
     return PYXFER_OK;
