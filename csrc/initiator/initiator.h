@@ -29,6 +29,9 @@ bool initiator_disconnect(struct initiator *initiator, const char *name, const s
 void initiator_count(const struct initiator *initiator, pyxfer_counters *counters);
 /* Adds an object for each peer to an array. */
 void initiator_report(struct initiator *initiator, struct json *json);
+/* Adds to an object how transfers have ended, and what the unfinished ones wait for. */
+void initiator_report_transfers(struct initiator *initiator, struct json *json);
+uint64_t initiator_failures(const struct initiator *initiator); /* see outcomes_failures() */
 
 /* Peers. peer_close() and peer_rest() return once the transfers that they end are complete. */
 struct peer_terms {
