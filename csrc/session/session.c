@@ -66,9 +66,11 @@ void session_end(struct session *session, const struct error *why)
     log_write(&session->context->log, LOG_INFO, "%s", full.message);
     session->state = SESSION_ENDED;
     timer_cancel(session->domain, &session->stalls.timer);
-    session->ops->ended(session, &full);
+    /* The rails first, or one could still tell the peer of what follows from the end, such as a
+     * revoked request, and hide the cause. */
     SESSION_EACH_RAIL (member, session)
         rail_fail(member->rail, &full);
+    session->ops->ended(session, &full);
     domain_broadcast(session->domain);
     destroy_if_unused(session);
 }

@@ -13,10 +13,6 @@
 
 static void session_ended(struct session *base, const struct error *why)
 {
-    /* The rails first, or one could still answer that the request was revoked, and hide the cause.
-     */
-    SESSION_EACH_RAIL (member, base)
-        rail_fail(member->rail, why);
     rts_fail_all(incoming_of(base), why);
 }
 
