@@ -24,7 +24,12 @@ bool probe_start(struct rail *rail)
 
 bool probe_has_passed(struct rail *rail)
 {
-    /* A target also sends heartbeats unasked, as soon as any of our bytes arrive. */
+    /* A target also sends heartbeats unasked: right behind its welcome, and as soon as any of our
+     * bytes arrive. */
+    if (rail->out.frames_sent < rail->out.frames.length) {
+        rail->expected = FRAME_HEARTBEAT;
+        return false;
+    }
     struct connection_sample sample = {0};
     rail->connection->ops->sample(rail->connection, &sample);
     if (sample.is_waiting)
