@@ -6,7 +6,8 @@
 #include "completion/handle.h"
 #include "completion/notification.h"
 #include "context/nics.h"
-#include "control/secret.h"
+#include "context/refusals.h"
+#include "control/handshake.h"
 #include "loop/loop.h"
 
 #define NAME_SIZE (PYXFER_MAX_NAME + 1)
@@ -17,6 +18,7 @@ struct context {
     struct settings settings;
     struct log log;
     struct secret secret;
+    struct encryption encryption;
     struct devices *devices;
     uint64_t generation;
     char name[NAME_SIZE], address[MAX_ADDRESS_TEXT];
@@ -28,6 +30,7 @@ struct context {
     struct completion_queue completions;
     struct notification_queue notifications;
     struct nics nics;
+    struct refusals refusals;
 
     /* Calls that use the transports or the devices with no lock. It closes with the engine. */
     struct use_count calls;
@@ -54,6 +57,12 @@ static inline void context_end_call(struct context *context)
 {
     use_count_release(&context->calls);
 }
+
+/* Loads the secret, and with one, what encryption needs: a peer may ask for that at any time. */
+pyxfer_status context_load_secret(struct context *context, struct error *error);
+/* DENIED, with the reason, if the settings leave a transport out. */
+pyxfer_status context_check_transport(const struct context *context, unsigned index,
+                                      struct error *absence);
 
 /* As table_hold() and table_next() on the engine's own regions. Both give a held one, or NULL. */
 struct region *context_find_region(void *argument, uint64_t key, uint64_t address,

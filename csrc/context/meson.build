@@ -1,4 +1,5 @@
 c_sources += files(
   'context.c',
   'nics.c',
+  'refusals.c',
 )

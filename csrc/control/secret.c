@@ -1,5 +1,6 @@
 #include "control/secret.h"
 
+#include "base/openssl.h"
 #include "base/text.h"
 
 #include <dlfcn.h>
@@ -72,10 +73,15 @@ pyxfer_status secret_prove(const struct secret *secret, struct bytes text,
                            uint8_t proof[PROOF_SIZE], struct error *error)
 {
     memset(proof, 0, PROOF_SIZE);
-    if (secret->key && !secret->hmac(secret->sha256, secret->key, (int)strlen(secret->key),
-                                     text.data, text.length, proof, NULL))
-        return error_set(error, PYXFER_SYSTEM_ERROR, "libcrypto cannot compute HMAC-SHA256");
-    return PYXFER_OK;
+    if (!secret->key)
+        return PYXFER_OK;
+    if (!openssl_enter())
+        return error_set(error, PYXFER_CLOSED, "the process is exiting");
+    bool is_made = secret->hmac(secret->sha256, secret->key, (int)strlen(secret->key), text.data,
+                                text.length, proof, NULL);
+    openssl_leave();
+    return is_made ? PYXFER_OK
+                   : error_set(error, PYXFER_SYSTEM_ERROR, "libcrypto cannot compute HMAC-SHA256");
 }
 
 bool secret_equal(const uint8_t *left, const uint8_t *right, size_t length)

@@ -217,14 +217,17 @@ pyxfer_status paths_connect_control(struct path_set *paths, struct error *error)
 }
 
 static pyxfer_status make_plan(struct path_set *paths, unsigned which, struct bytes offer,
-                               struct error *error)
+                               uint32_t features, struct error *error)
 {
     struct context *context = paths->session->context;
     struct transport *transport = context->transports[which];
     if (!transport)
         *error = context->absences[which];
     else if (!offer.data)
-        error_set(error, PYXFER_NO_PATH, "the peer does not offer it");
+        error_set(error, PYXFER_NO_PATH, "the peer does not offer it%s",
+                  features & FEATURE_ENCRYPTION && transport->ops->one_sided
+                      ? "; with `encrypt`, its `transports` would have to name it"
+                      : "");
     else if (!transport->ops->plan(transport, offer, paths->resolved.addresses,
                                    &paths->plans[which], error))
         return PYXFER_OK;
@@ -243,7 +246,7 @@ pyxfer_status paths_plan(struct path_set *paths, const struct bytes *offers, uin
     control->choice_count = control->choices_tried = 1;
     size_t count = 1;
     for (unsigned which = 0; which < MAX_TRANSPORTS; which++) {
-        if (make_plan(paths, which, offers[which], error))
+        if (make_plan(paths, which, offers[which], features, error))
             return error->status;
         count += paths->plans[which] ? paths->plans[which]->count : 0;
     }

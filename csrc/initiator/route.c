@@ -172,6 +172,10 @@ static bool explain(const struct path_set *paths, struct route *route)
     }
     if (!*route->reason)
         text_copy(route->reason, sizeof route->reason, "it is the fastest for this memory");
+    if (route->transport < MAX_TRANSPORTS && transport_table[route->transport]->one_sided &&
+        session_has(paths->session, FEATURE_ENCRYPTION))
+        text_append(route->reason, sizeof route->reason, "; ",
+                    "it is not encrypted, but `transports` names it");
     return fell_back;
 }
 

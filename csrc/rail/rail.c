@@ -40,6 +40,7 @@ static bool start_handshake(struct rail *rail)
     rail->is_started = true;
     rail->task.needs_muting = !rail->connection->ops->wake;
     rail->task.replies_quickly = rail->connection->ops->wake && !rail->connection->ops->post;
+    rail->handshake.encryption = rail->connection->ops->encrypt ? &rail->context->encryption : NULL;
     put_raw(&rail->out.frames, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE);
     rail->expected = rail->is_initiator ? FRAME_CHALLENGE : FRAME_HELLO;
     if (rail->is_initiator && handshake_write_hello(&rail->handshake, &rail->out.frames, &error))
@@ -169,6 +170,7 @@ static bool close_connection(struct rail *rail)
 static bool rail_close(struct task *task)
 {
     struct rail *rail = rail_of(task);
+    rail_count_if_dropped(rail);
     if ((!rail->closing_since && !gpu_close(rail)) || !close_connection(rail))
         return false;
     buffered_free(rail);

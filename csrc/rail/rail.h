@@ -4,6 +4,7 @@
 #pragma once
 
 #include "context/context.h"
+#include "control/foreign.h"
 #include "control/handshake.h"
 #include "loop/task.h"
 #include "rail/gpu.h"
@@ -49,6 +50,7 @@ struct rail_ops {
 
 enum reading {
     READING_PREAMBLE,
+    READING_FOREIGN, /* enough of another protocol to name it */
     READING_HEADER,
     READING_BODY,
     READING_NOTHING, /* the role has yet to take the last frame */
@@ -60,6 +62,7 @@ struct rail_input {
     enum reading reading;
     struct iovec wanted;
     struct frame_header header;
+    uint8_t foreign[FOREIGN_BYTES];
     struct writer body;
     struct payload payload;
     bool is_held; /* it waits for this process's GPU, and so the peer cannot be heard */
@@ -139,6 +142,14 @@ static inline const struct transport_ops *rail_transport(const struct rail *rail
 
 /* Ends the frame that the outgoing payload follows, padded so that the payload starts a line. */
 void rail_end_payload_frame(struct rail *rail, size_t start);
+
+/* Until it is up. The first acts on a frame, and the second on bytes that are no preamble. */
+pyxfer_status rail_receive_handshake(struct rail *rail, struct bytes body);
+pyxfer_status rail_receive_foreign(struct rail *rail);
+/* Tells the initiator the connection's error, after which the rail fails. */
+void rail_refuse(struct rail *rail);
+/* On closing: counts a refusal that was not put into words, as of a caller that was too slow. */
+void rail_count_if_dropped(struct rail *rail);
 
 /* At the welcome, and at each heartbeat after it. The first returns false if none is needed. */
 bool probe_start(struct rail *rail);

@@ -67,6 +67,12 @@ static struct incoming_session *start_session(struct target *target)
     return session;
 }
 
+static void refuse_as_ended(struct rail *rail, const char *message, struct error *error)
+{
+    rail->handshake.refusal = REFUSAL_SESSION_ENDED;
+    error_set(error, PYXFER_PEER_LOST, "%s", message);
+}
+
 /* `last` is the session that the initiator had before, if we still know it. */
 static struct incoming_session *open_session(struct incoming_rail *rail, struct reader *in,
                                              struct incoming_session *last, struct error *error)
@@ -79,7 +85,7 @@ static struct incoming_session *open_session(struct incoming_rail *rail, struct 
     if (in->failed || rail->rail.transport != CONTROL_TRANSPORT)
         wire_violation(error, "a malformed request for a session");
     else if (disconnects_find(&rail->target->disconnects, identity.name) >= rail->accepted)
-        error_set(error, PYXFER_PEER_LOST, "the peer has disconnected this engine");
+        refuse_as_ended(&rail->rail, "the peer has disconnected this engine", error);
     else if (!random_fill(identity.token, WIRE_TOKEN_SIZE, error) &&
              !(session = start_session(rail->target)))
         error_no_memory(error);
@@ -106,7 +112,7 @@ static struct incoming_session *join_session(struct incoming_rail *incoming, uin
         (rail->transport == CONTROL_TRANSPORT && transport < MAX_TRANSPORTS &&
          rail->context->transports[transport] && transport_table[transport]->shares_listener);
     if (!session || session->base.state != SESSION_OPEN)
-        error_set(error, PYXFER_PEER_LOST, "the peer has ended the session");
+        refuse_as_ended(rail, "the peer has ended the session", error);
     else if (in->failed || !fits || (known && known != &session->base) ||
              session_find_rail(&session->base, id) != (known ? &incoming->member : NULL))
         wire_violation(error, "a malformed request to join");

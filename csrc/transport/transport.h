@@ -100,7 +100,7 @@ struct connection {
      * that time is unknown. Only write_info() and read_info() change it. */
     int64_t probe_from;
     char local_name[MAX_END_NAME], remote_name[MAX_END_NAME]; /* the NICs or the addresses */
-    char detail[2 * MAX_END_NAME];                            /* what was chosen: GIDs, MTU */
+    char detail[2 * MAX_END_NAME];                            /* chosen: GIDs, MTU, cipher */
     struct error error;                                       /* set by an operation that fails */
 };
 
@@ -126,6 +126,11 @@ struct connection_ops {
     /* For connections that cross a network. It may send a probe, whose answer the next call shows.
      */
     void (*sample)(struct connection *connection, struct connection_sample *sample);
+    /* For TCP. Sends `clear` as it is, and from then on encrypts both ways under a key that the two
+     * ends share. It may replace `ops`. Another key, or an altered byte, fails receive() as
+     * UNAUTHENTICATED. Only a handshake's few bytes may have been sent before. */
+    int (*encrypt)(struct connection *connection, bool is_caller, struct bytes key,
+                   struct bytes clear);
 
     /* Optional, for connections that find each other through the core. write_info() is polled until
      * it returns INFO_WRITTEN, having written a blob. The connector's blob goes to the target's

@@ -1,1 +1,10 @@
-c_sources += files('rendezvous.c', 'ring.c', 'shm.c', 'socket.c', 'stores.c', 'tcp.c')
+c_sources += files(
+  'libssl.c',
+  'rendezvous.c',
+  'ring.c',
+  'shm.c',
+  'socket.c',
+  'stores.c',
+  'tcp.c',
+  'tls.c',
+)

@@ -3,6 +3,8 @@
 #include "base/clock.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "transport/stream/socket_state.h"
+#include "transport/stream/tls.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -12,28 +14,10 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define BOUNCE_BYTES (256 * KIB)
 /* The kernel pays more for each small vector than it costs us to copy one. */
 #define PACK_BELOW (4 * KIB)
 /* Enough for a small frame and its payload to take one system call. */
 #define SMALL_BYTES (16 * KIB)
-
-struct bounce {
-    size_t start, end;
-    _Alignas(CACHE_LINE) char data[BOUNCE_BYTES];
-};
-
-struct socket_connection {
-    struct connection connection;
-    bool just_drained; /* the last read emptied the socket, so one more at once would be wasted */
-    uint64_t path;
-    struct bounce out, in;
-};
-
-static struct socket_connection *socket_of(struct connection *connection)
-{
-    return CONTAINER_OF(connection, struct socket_connection, connection);
-}
 
 static bool is_worth_packing(const struct spans *spans)
 {
@@ -61,14 +45,7 @@ static size_t list_spans(const struct spans *spans, struct iovec *vectors, size_
     return count;
 }
 
-static void consume(struct bounce *bounce, size_t bytes)
-{
-    bounce->start += bytes;
-    if (bounce->start == bounce->end)
-        bounce->start = bounce->end = 0;
-}
-
-static int socket_flush(struct connection *connection)
+int socket_flush(struct connection *connection)
 {
     struct bounce *out = &socket_of(connection)->out;
     if (!out->end)
@@ -77,7 +54,7 @@ static int socket_flush(struct connection *connection)
         send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
     if (sent < 0)
         return note_failure(connection);
-    consume(out, (size_t)sent);
+    bounce_consume(out, (size_t)sent);
     return !out->end;
 }
 
@@ -101,7 +78,7 @@ static ssize_t socket_send(struct connection *connection, struct spans *spans)
     if (sent < 0)
         return note_failure(connection);
     held = MIN(held, (size_t)sent);
-    consume(out, held);
+    bounce_consume(out, held);
     spans_skip(spans, (size_t)sent - held);
     return sent - (ssize_t)held;
 }
@@ -117,15 +94,23 @@ static ssize_t receive_vectors(struct connection *connection, struct iovec *vect
     return -1;
 }
 
+ssize_t socket_fill(struct socket_connection *self, size_t bytes)
+{
+    if (self->just_drained) {
+        self->just_drained = false;
+        return 0;
+    }
+    ssize_t received = receive_vectors(&self->connection, &(struct iovec){self->in.data, bytes}, 1);
+    self->in.end = (size_t)MAX(received, 0);
+    self->just_drained = received > 0 && self->in.end < bytes;
+    return received;
+}
+
 static ssize_t socket_receive(struct connection *connection, struct spans *spans)
 {
     struct socket_connection *self = socket_of(connection);
     struct bounce *in = &self->in;
-    if (!in->end && self->just_drained) {
-        self->just_drained = false;
-        return 0;
-    }
-    if (!in->end && !is_worth_packing(spans)) {
+    if (!in->end && !self->just_drained && !is_worth_packing(spans)) {
         struct iovec vectors[IOV_MAX];
         ssize_t received =
             receive_vectors(connection, vectors, list_spans(spans, vectors, IOV_MAX));
@@ -133,27 +118,24 @@ static ssize_t socket_receive(struct connection *connection, struct spans *spans
         return received;
     }
     if (!in->end) {
-        struct iovec room = {in->data, MIN(spans->bytes + SMALL_BYTES, BOUNCE_BYTES)};
-        ssize_t received = receive_vectors(connection, &room, 1);
+        ssize_t received = socket_fill(self, MIN(spans->bytes + SMALL_BYTES, BOUNCE_BYTES));
         if (received <= 0)
             return received;
-        in->end = (size_t)received;
-        self->just_drained = in->end < room.iov_len;
     }
     size_t bytes = MIN(spans->bytes, in->end - in->start);
     host_scatter(spans, in->data + in->start, bytes);
-    consume(in, bytes);
+    bounce_consume(in, bytes);
     return (ssize_t)bytes;
 }
 
-static int socket_sleep(struct connection *connection, bool sending)
+int socket_sleep(struct connection *connection, bool sending)
 {
     struct socket_connection *self = socket_of(connection);
     self->just_drained = false;
     return self->in.end ? 0 : EPOLLIN | (sending ? EPOLLOUT : 0);
 }
 
-static void socket_sample(struct connection *connection, struct connection_sample *sample)
+void socket_sample(struct connection *connection, struct connection_sample *sample)
 {
     struct tcp_info info = {0};
     getsockopt(connection->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
@@ -168,7 +150,7 @@ static void socket_sample(struct connection *connection, struct connection_sampl
     sample->round_trip = (info.tcpi_rtt + 2 * (int64_t)info.tcpi_rttvar) * MICROSECOND;
 }
 
-static void socket_disconnect(struct connection *connection)
+void socket_disconnect(struct connection *connection)
 {
     socket_close(connection->fd);
     free(socket_of(connection));
@@ -181,6 +163,7 @@ static const struct connection_ops socket_ops = {
     .sleep = socket_sleep,
     .close = socket_disconnect,
     .sample = socket_sample,
+    .encrypt = tls_start,
 };
 
 static int open_socket(const struct sockaddr_storage *address)
@@ -213,6 +196,7 @@ static pyxfer_status wrap(int fd, const struct sockaddr_storage *remote,
     /* Not all of it: the buffers take no memory until they are used. */
     self->connection = (struct connection){.ops = &socket_ops, .fd = fd, .numa_node = -1};
     self->just_drained = false;
+    self->tls = NULL;
     self->out.start = self->out.end = self->in.start = self->in.end = 0;
     struct sockaddr_storage local = {0};
     if (!getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof local}))
