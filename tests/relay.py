@@ -4,6 +4,7 @@ An initiator that connects to a relay's address makes all its TCP connections th
 pick a connection by what it carries, so they need not know how many there are.
 """
 
+import collections
 import contextlib
 import re
 import socket
@@ -19,7 +20,8 @@ def message(kind):
 
 
 class Stream:
-    """One direction of a connection. `held` has the bytes that are being held back."""
+    """One direction of a connection. `held` has the bytes that are being held back, and `position`
+    counts those that have come."""
 
     def __init__(self, relay, source, sink):
         self._relay, self._source, self._sink = relay, source, sink
@@ -27,12 +29,14 @@ class Stream:
         self._holding = False
         self._ended = threading.Event()
         self.held = bytearray()
+        self.position = 0
 
     def _forward(self):
         with contextlib.suppress(OSError):
             while data := self._source.recv(MIB):
                 with self._lock:
-                    self.held += data
+                    self.held += self._relay.edit(self, data)
+                    self.position += len(data)
                     if catcher := self._relay._take_catcher(data):
                         self._holding = True
                         catcher.set_result(self)
@@ -83,11 +87,14 @@ class Stream:
 
 class Relay:
     """Forwards connections to `onward`. `streams` has the direction of each that goes there.
+    A stream's `place` is the number of its connection, and "there" or "back".
 
     If it is not `started`, connections wait in its backlog until `start()`.
+    `edit(stream, data)` sees each read, and gives what is forwarded in its place.
     """
 
-    def __init__(self, onward, started=True):
+    def __init__(self, onward, started=True, edit=lambda stream, data: data):
+        self.edit = edit
         host, _, port = onward.rpartition(":")
         self._onward = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -114,6 +121,7 @@ class Relay:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 there, back = Stream(self, caller, callee), Stream(self, callee, caller)
                 there.reverse, back.reverse = back, there
+                there.place, back.place = (len(self.streams), "there"), (len(self.streams), "back")
                 self.streams.append(there)
                 self._start(there._forward)
                 self._start(back._forward)
@@ -153,3 +161,18 @@ class Relay:
             thread.join()
         for end in self._listener, *self._sockets:
             end.close()
+
+
+class Capture(Relay):
+    """Keeps all that passes in `heard`, by each stream's place."""
+
+    def __init__(self, onward, edit=lambda stream, data: data):
+        def keep(stream, data):
+            self.heard[stream.place] += data
+            return edit(stream, data)
+
+        self.heard = collections.defaultdict(bytearray)
+        super().__init__(onward, edit=keep)
+
+    def holds(self, data):
+        return any(data in bytes(heard) for heard in list(self.heard.values()))
