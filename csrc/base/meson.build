@@ -8,6 +8,7 @@ c_sources += files(
   'json.c',
   'log.c',
   'map.c',
+  'openssl.c',
   'process.c',
   'ready_fd.c',
   'settings.c',

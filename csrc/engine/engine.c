@@ -26,18 +26,17 @@ static pyxfer_status check_transport_names(const char *list, struct error *error
 
 static pyxfer_status open_transports(struct context *context, unsigned workers, struct error *error)
 {
-    const char *allowed = context->settings.transports;
-    if (check_transport_names(allowed, error))
+    if (check_transport_names(context->settings.transports, error))
         return error->status;
-    char first[2], reasons[sizeof error->message] = "";
-    bool allows_all = !text_next_item(&(const char *){allowed}, first, sizeof first), any = false;
+    char reasons[sizeof error->message] = "";
+    bool any = false;
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct error *absence = &context->absences[index];
         struct transport_context given = {&context->settings, &context->log, context->devices,
                                           index, workers};
-        if (!allows_all && text_position(allowed, transport_name(index)) < 0) {
-            error_set(absence, PYXFER_DENIED, "left out by the setting `transports`");
-        } else if (!transport_table[index]->open(&given, &context->transports[index], absence)) {
+        if (context_check_transport(context, index, absence))
+            continue;
+        if (!transport_table[index]->open(&given, &context->transports[index], absence)) {
             any = true;
         } else if (absence->status != PYXFER_NO_PATH) {
             *error = *absence;
@@ -62,7 +61,7 @@ static pyxfer_status start(struct pyxfer_engine *engine, const char *const *pair
     if (strlen(settings->name) > PYXFER_MAX_NAME)
         return error_set(error, PYXFER_LIMIT, "an engine's name has at most %d bytes",
                          PYXFER_MAX_NAME);
-    if (secret_load(&context->secret, settings, error) ||
+    if (context_load_secret(context, error) ||
         random_fill(&context->generation, sizeof context->generation, error))
         return error->status;
     /* Serials count up from a random number, so that none from before a restart means anything. */

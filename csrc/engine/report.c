@@ -95,6 +95,7 @@ pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, str
     json_uint(json, "workers", context->loop.worker_count);
     settings_report(&context->settings, json);
     write_counters(report_counters(engine), json);
+    refusals_report(&context->refusals, json);
     json_begin_array(json, "transports");
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++)
         write_transport(context, index, json);

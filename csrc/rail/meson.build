@@ -3,6 +3,7 @@ c_sources += files(
   'gpu.c',
   'gpu_receive.c',
   'gpu_send.c',
+  'handshake.c',
   'payload.c',
   'probe.c',
   'rail.c',

@@ -8,49 +8,6 @@
 
 _Static_assert(sizeof(struct frame_header) == WIRE_PREAMBLE_SIZE, "both are read into one place");
 
-static pyxfer_status receive_handshake(struct rail *rail, struct bytes body)
-{
-    struct error *error = &rail->connection->error;
-    struct handshake *handshake = &rail->handshake;
-    enum frame_type type = rail->in.header.type;
-    if (type == FRAME_REFUSE && rail->is_initiator) {
-        struct reader in = reader_of(body);
-        return get_outcome(&in, error) ? error->status : wire_violation(error, "an empty refusal");
-    }
-    if (!rail->expected || (type == FRAME_JOIN ? FRAME_OPEN : type) != rail->expected)
-        return wire_violation(error, "a frame that has no place in a handshake");
-    rail->expected = type == FRAME_HELLO ? FRAME_OPEN : type == FRAME_CHALLENGE ? FRAME_WELCOME : 0;
-    if (type == FRAME_HELLO)
-        return handshake_answer_hello(handshake, body, &rail->out.frames, error);
-    if (type == FRAME_CHALLENGE
-            ? handshake_read_challenge(handshake, body, error)
-            : type != FRAME_HEARTBEAT && handshake_unseal(handshake, type, &body, error))
-        return error->status;
-    if (type == FRAME_WELCOME ? probe_start(rail)
-                              : type == FRAME_HEARTBEAT && !probe_has_passed(rail))
-        return PYXFER_OK;
-
-    struct reader in = reader_of(body);
-    domain_lock(rail->task.domain);
-    pyxfer_status status =
-        rail_has_failed(rail) ? PYXFER_OK : rail->ops->handshake(rail, type, &in, error);
-    domain_unlock(rail->task.domain);
-    return status;
-}
-
-/* Tells the initiator the connection's error, after which the rail fails. */
-static void refuse(struct rail *rail)
-{
-    const struct error *why = &rail->connection->error;
-    /* Health probes come all day, but a real peer that is turned away is worth hearing of. */
-    log_write(&rail->context->log, rail->in.reading == READING_PREAMBLE ? LOG_DEBUG : LOG_INFO,
-              "refused a connection from %s: %s", rail->connection->remote_name, why->message);
-    size_t start = frame_begin(&rail->out.frames, FRAME_REFUSE, 0);
-    put_outcome(&rail->out.frames, why);
-    frame_end(&rail->out.frames, start);
-    rail->is_refusing = true;
-}
-
 static void expect_header(struct rail_input *in)
 {
     in->reading = READING_HEADER;
@@ -92,11 +49,11 @@ static pyxfer_status pass_frame(struct rail *rail)
 static pyxfer_status parse(struct rail *rail)
 {
     struct rail_input *in = &rail->in;
+    if (in->reading == READING_FOREIGN)
+        return rail_receive_foreign(rail);
     if (in->reading == READING_PREAMBLE) {
         if (memcmp(&in->header, WIRE_PREAMBLE, WIRE_PREAMBLE_SIZE - in->wanted.iov_len) != 0)
-            return error_set(&rail->connection->error, PYXFER_REFUSED,
-                             "the other end does not speak pyxfer's protocol; both ends must run "
-                             "pyxfer, and neither Mooncake");
+            return rail_receive_foreign(rail);
         if (!in->wanted.iov_len)
             expect_header(in);
         return PYXFER_OK;
@@ -107,7 +64,7 @@ static pyxfer_status parse(struct rail *rail)
         return PYXFER_OK;
     expect_header(in);
     if (!rail->is_up)
-        return receive_handshake(rail, writer_bytes(&in->body));
+        return rail_receive_handshake(rail, writer_bytes(&in->body));
     rail->task.has_worked |= in->header.type != FRAME_HEARTBEAT;
     return pass_frame(rail);
 }
@@ -125,7 +82,7 @@ static ssize_t receive_frame_bytes(struct rail *rail)
         return received;
     if (rail->is_up || rail->is_initiator)
         return -1;
-    refuse(rail);
+    rail_refuse(rail);
     return received;
 }
 

@@ -409,7 +409,8 @@ def of_transports(report: Entry, rdma: Entry, has_gpus: bool) -> Findings:
         if transport["available"] or (name == "rdma" and not rdma["nics"]):
             continue
         message = f"{name} is not available: {transport['reason']}."
-        if name == "rdma" and _used(rdma) and name in (settings["transports"].lower() or name):
+        allowed = settings["transports"].lower() or ("" if settings["encrypt"] else name)
+        if name == "rdma" and _used(rdma) and name in allowed:
             remedy = (
                 "Install libibverbs and its providers (rdma-core). A container also needs the "
                 "devices in /dev/infiniband."

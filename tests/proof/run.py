@@ -63,6 +63,8 @@ def list_checks(full, scratch):
         for repeats, mode in [(30 if full else 2, "once"), (3 if full else 1, "persist")]:
             command = [BUILD / "address/failures", transport, repeats, mode]
             yield f"failures-{transport}-{mode}", command, {}
+            if (transport, mode) == ("tcp", "once"):
+                yield f"failures-encrypted-{mode}", command, {"PYXFER_ENCRYPT": "yes"}
     yield "chaos", [*chaos, 60 if full else 12], {}
     yield "chaos-address", [*chaos, 60 if full else 5], preloading("address")
     for sanitizer in ("thread", "address"):
