@@ -204,3 +204,14 @@ def test_lost_notifications_are_logged_once(a, far, caplog):
     eventually(lambda: a.engine.stats()["counters"]["errors"] == 3)
     a.engine.close()
     assert caplog.text.count("may be lost") == 1
+
+
+@pytest.mark.parametrize("transport", ["tcp"])
+def test_an_agents_own_secret_keys_encryption(a, make_side, monkeypatch, transport):
+    monkeypatch.setenv("PYXFER_ENCRYPT", "yes")
+    b = make_side("b")
+    a.agent.add_remote_agent(b.offer())
+    a.run(a.make("WRITE", b))
+    assert np.array_equal(a.pool[:PAGE], b.pool[:PAGE]) and "encrypted" in str(
+        b.engine.stats()["peers"]
+    )

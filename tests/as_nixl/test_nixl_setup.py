@@ -82,6 +82,7 @@ a._open.remotes.require("b").submitter.submit(16, (0, 0, 0, 0, 0)).wait()
         ({"UCX_TLS": "tcp", "PYXFER_TRANSPORTS": "shm"}, {}, {}),
         ({"UCX_NET_DEVICES": "a0:1,a1:1"}, {"device_list": "a1"}, {"devices": "a0:1,a1:1"}),
         ({"UCX_IB_PCI_RELAXED_ORDERING": "N"}, {}, {"rdma_relaxed_ordering": "no"}),
+        ({"UCX_TCP_PORT_RANGE": "15000-15100"}, {}, {"ports": "15000-15100"}),
         ({"UCX_NET_DEVICES": "^a0:1"}, {}, {"devices": "^a0:1"}),
         ({}, {"device_list": "a0, a1"}, {"devices": "a0,a1"}),
         ({"UCX_NET_DEVICES": "lo"}, {}, {"interfaces": "lo", "transports": "cuda,shm,tcp"}),

@@ -59,7 +59,6 @@ class nixl_agent(Transfers):
         self.backends: dict[str, int] = {}
         self.backend_options: dict[str, dict[str, str]] = {}
         self.notifs: Notifications = {}
-        self.nixl_mems = dict(MEMORY_TYPES)
         self._create_backends(
             list(SERVED) if instantiate_all and not nixl_conf else config.backends
         )

@@ -51,9 +51,9 @@ def open_engine(name: str, parameters: Mapping[str, str] | None) -> tuple[pyxfer
     contact = Contact(name, engine.address, report["generation"], secret)
     if parameters is not None and settings.get("log_level") != "error":
         log.warning(
-            "pyxfer stands in for NIXL: %s lets in those who hold %s. PYXFER_LISTEN sets the "
-            "address",
+            "pyxfer stands in for NIXL: %s (%s) lets in those who hold %s",
             contact,
+            report["address_reason"],
             "its metadata" if secret else "the cluster's secret",
         )
     return engine, contact

@@ -96,6 +96,7 @@ def _log_level(value: str) -> Settings | None:
 _VARIABLES: dict[str, Callable[[str], Settings | None]] = {
     "UCX_TLS": _transports,
     "UCX_NET_DEVICES": _devices,
+    "UCX_TCP_PORT_RANGE": lambda value: {} if value == "0" else {"ports": value},
     "UCX_IB_GID_INDEX": _as("gids"),
     "UCX_IB_SL": _as("rdma_service_level"),
     "UCX_IB_TRAFFIC_CLASS": _as("rdma_traffic_class"),
