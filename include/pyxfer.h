@@ -10,7 +10,7 @@
  * last use of its handle. In a forked child, inherited handles give PYXFER_CLOSED.
  * A call that fences or ends work (unregister, disconnect, cancel, revoke, close, and free of what
  * is not final) waits until the memory is left alone: up to 0.2 s if a peer is frozen, and with GPU
- * memory up to the setting `gpu_unmap_timeout`.
+ * memory up to the setting `gpu_unmap_timeout`. It also waits for what a disk has been given.
  *
  * Ownership. Arguments are copied before a call returns. Handles may be freed in any order.
  *
@@ -114,12 +114,16 @@ typedef enum pyxfer_access {
     PYXFER_MAY_OVERLAP = 32  /* it may share bytes with regions that are registered already */
 } pyxfer_access;
 
-typedef enum pyxfer_memory { PYXFER_HOST_MEMORY = 0, PYXFER_CUDA_MEMORY = 1 } pyxfer_memory;
+typedef enum pyxfer_memory {
+    PYXFER_HOST_MEMORY = 0,
+    PYXFER_CUDA_MEMORY = 1,
+    PYXFER_FILE_MEMORY = 2
+} pyxfer_memory;
 
 typedef struct pyxfer_region_info {
     size_t size;
     pyxfer_region key;
-    uint64_t address; /* in its owner's address space */
+    uint64_t address; /* in its owner's address space; for a file, one that no memory has */
     uint64_t length;
     uint32_t access; /* pyxfer_access bits */
     pyxfer_memory memory;
@@ -133,6 +137,29 @@ typedef struct pyxfer_region_info {
  * Errors: DENIED (such memory with REMOTE_WRITE), EXISTS, OVERLAP, LIMIT, DEVICE_ERROR. */
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region);
+
+/* No value is also a pyxfer_access, so one given for the other is refused. */
+typedef enum pyxfer_file_flag {
+    PYXFER_DIRECT_IO = 64, /* aligned pieces go past the page cache */
+    PYXFER_DURABLE = 128   /* a write succeeds only once it would outlast a power loss */
+} pyxfer_file_flag;
+
+typedef struct pyxfer_file {
+    size_t size;
+    const char *path;
+    int fd;          /* if `path` is NULL. It is duplicated, and its O_DIRECT is honoured */
+    uint32_t flags;  /* pyxfer_file_flag bits */
+    uint64_t length; /* of the region, which starts at the file's first byte; 0 for all of it */
+} pyxfer_file;
+
+/* Registers a file or a block device, as pyxfer_register() does memory. A path with a `length` is
+ * created and grown to that, unless peers may read it and not write it. A descriptor's file is left
+ * as it is, and grows as it is written. No file is cut short. What goes wrong on the disk, a read
+ * past the file's end included, ends a transfer as SYSTEM_ERROR.
+ * Errors: DENIED, EXISTS, OUT_OF_RANGE (it is too short, and does not grow), LIMIT, SYSTEM_ERROR.
+ */
+pyxfer_status pyxfer_register_file(pyxfer_engine *engine, const pyxfer_file *file, const char *name,
+                                   uint32_t access, pyxfer_region *region);
 
 /* Removes a region and fences it: on return no byte is written to it, and transfers that were
  * using it fail. It needs no help from peers. Errors: STALE, STILL_MAPPED. */

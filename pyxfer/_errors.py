@@ -82,7 +82,7 @@ class NoMemoryError(Error, MemoryError):
 
 
 class SystemCallError(Error, OSError):
-    """The operating system refused."""
+    """The operating system refused, or a file could not be read or written."""
 
 
 class DeviceError(Error):

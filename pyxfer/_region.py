@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import fcntl
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from pyxfer import _memory, _native
 from pyxfer._core import HasCore
-from pyxfer._errors import DeviceError, InvalidError, StaleError
-from pyxfer._native import NULL, check, ffi, lib, text
+from pyxfer._errors import DeviceError, InvalidError, InvalidTypeError, OutOfRangeError, StaleError
+from pyxfer._native import NULL, check, ffi, lib, text, unsigned
+from pyxfer._view import Memory, packed_strides
 
 Access = Literal["read-write", "read", "write", "local"]
 
@@ -20,6 +26,7 @@ _BITS: dict[str, int] = {
     "local": 0,
 }
 _ACCESS: dict[int, Any] = {bits: access for access, bits in _BITS.items()}
+_MEMORIES: dict[int, Any] = {lib.PYXFER_CUDA_MEMORY: "cuda", lib.PYXFER_FILE_MEMORY: "file"}
 
 
 class _Described:
@@ -31,9 +38,7 @@ class _Described:
         self.address: int = info.address
         self.nbytes: int = info.length
         self.access: Access = _ACCESS[info.access & _REMOTE]
-        self.memory: Literal["host", "cuda"] = (
-            "cuda" if info.memory == lib.PYXFER_CUDA_MEMORY else "host"
-        )
+        self.memory: Literal["host", "cuda", "file"] = _MEMORIES.get(info.memory, "host")
 
     def __repr__(self) -> str:
         return (
@@ -49,7 +54,7 @@ class RemoteRegion(_Described):
 
 
 class Region(_Described):
-    """Memory registered with `Engine.register`.
+    """Memory registered with `Engine.register`, or a file with `Engine.register_file`.
 
     It stays registered, and its memory alive, until `unregister` or the engine's end, whether or
     not this object is kept. Leaving a `with` block unregisters it.
@@ -85,6 +90,24 @@ class Region(_Described):
             self._engine._core.unregister(self._key)
             raise
 
+    def layers(
+        self, count: int, shape: Iterable[int], dtype: Any, *, offset: int = 0
+    ) -> list[Memory]:
+        """Describe `count` tensors in this file, one after another, as the layers of a `KVCache`.
+
+        `dtype` is NumPy's or torch's, or its name. Closing the cache unregisters the region.
+        """
+        if self.memory != "file":
+            raise InvalidError(f"{self!r} is no file: give the cache the tensors themselves")
+        name, itemsize = _element(dtype)
+        sizes = tuple(unsigned(size, "a size in shape") for size in shape)
+        count, offset = unsigned(count, "count", 16), unsigned(offset, "offset")
+        step, strides = math.prod(sizes) * itemsize, packed_strides(sizes, itemsize)
+        if (end := offset + count * step) > self.nbytes:
+            raise OutOfRangeError(f"the layers end at byte {end}, and so do not fit {self!r}")
+        starts = (self.address + offset + layer * step for layer in range(count))
+        return [Memory(start, sizes, strides, itemsize, name, False, self) for start in starts]
+
     def _check_tensor(self, tensor: Any) -> None:
         if tensor.data_ptr() != self._tensor_address:
             self.unregister()
@@ -98,6 +121,20 @@ class Region(_Described):
 
     def __exit__(self, *exception: object) -> None:
         self.unregister()
+
+
+def _element(dtype: Any) -> tuple[str, int]:
+    """A type's name and size. NumPy does not know torch's, such as bfloat16 and float8_e4m3fn."""
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    if not (match := re.fullmatch(r"(?:b?float|u?int|complex)(8|16|32|64|128)(_\w+)?", name)):
+        raise InvalidError(f"dtype is {dtype!r:.80}, but must be one such as float16 or bfloat16")
+    return name, int(match[1]) // 8
+
+
+def _bits(access: Access) -> int:
+    if (bits := _BITS.get(str(access).strip().lower())) is None:
+        raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
+    return bits
 
 
 def register(
@@ -114,8 +151,7 @@ def register(
     is_default = access is None
     if access is None:
         access = "read" if read_only else "read-write"
-    if (bits := _BITS.get(str(access).strip().lower())) is None:
-        raise InvalidError(f"access is {access!r}, but must be one of {', '.join(_BITS)}")
+    bits = _bits(access)
     if read_only:
         if bits & lib.PYXFER_REMOTE_WRITE:
             raise InvalidError(f"the memory is read-only, so access cannot be {access!r}")
@@ -125,14 +161,64 @@ def register(
     if tensor is not None:
         owner = tensor, _memory.hold_storage(tensor)
 
+    def call(c_name: Any, bits: int, key: Any) -> int:
+        start, handle = ffi.cast("void *", address), engine._core.handle
+        return int(lib.pyxfer_register(handle, start, nbytes, c_name, bits | flags, key))
+
+    return _add(engine, call, name, bits, is_default, owner, tensor)
+
+
+def register_file(
+    engine: HasCore,
+    path: str | bytes | os.PathLike[Any] | int,
+    name: str | None,
+    nbytes: int | None,
+    access: Access | None,
+    direct: bool,
+    durable: bool,
+) -> Region:
+    """As `register`."""
+    file, default = _native.struct("pyxfer_file"), _REMOTE
+    file.flags = (lib.PYXFER_DIRECT_IO if direct else 0) | (lib.PYXFER_DURABLE if durable else 0)
+    if nbytes is not None:
+        file.length = unsigned(nbytes, "nbytes")
+        if not file.length:
+            raise InvalidError("nbytes is 0: there is nothing to register")
+    if isinstance(path, str | bytes | os.PathLike):
+        if b"\0" in (encoded := os.fsencode(path)):
+            raise InvalidError("the path holds a NUL")
+        file.path = held = ffi.new("char[]", encoded)  # noqa: F841 (the struct does not hold it)
+    elif hasattr(path, "__index__"):
+        file.fd = unsigned(path, "the descriptor", 31)
+        with contextlib.suppress(OSError):  # the library names that
+            if access is None and fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_WRONLY:
+                default = _BITS["write"]
+    else:
+        raise InvalidTypeError(f"give a path or a descriptor, not a {type(path).__name__}")
+
+    def call(c_name: Any, bits: int, key: Any) -> int:
+        return int(lib.pyxfer_register_file(engine._core.handle, file, c_name, bits, key))
+
+    return _add(engine, call, name, default if access is None else _bits(access), access is None)
+
+
+def _add(
+    engine: HasCore,
+    call: Callable[[Any, int, Any], int],
+    name: str | None,
+    bits: int,
+    is_default: bool,
+    owner: Any = None,
+    tensor: Any = None,
+) -> Region:
     key, core = ffi.new("pyxfer_region *"), engine._core
     c_name = NULL if name is None else _native.encode(name, "the region's name")
-    start, info = ffi.cast("void *", address), _native.struct("pyxfer_region_info")
+    info = _native.struct("pyxfer_region_info")
     try:
-        status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits | flags, key)
-        if status == lib.PYXFER_DENIED and is_default:  # it is mapped read-only
-            bits = _BITS["read"]
-            status = lib.pyxfer_register(core.handle, start, nbytes, c_name, bits | flags, key)
+        if (status := call(c_name, bits, key)) == lib.PYXFER_DENIED and is_default:
+            refusal = _native.error(status)  # perhaps it is only read-only
+            if (status := call(c_name, _BITS["read"], key)) == lib.PYXFER_SYSTEM_ERROR:
+                raise refusal
         check(status)
         core.owners[key[0]] = owner
         check(lib.pyxfer_region_describe(core.handle, key[0], info))

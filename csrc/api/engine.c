@@ -2,6 +2,7 @@
 #include "api/call.h"
 #include "engine/registry.h"
 #include "engine/report.h"
+#include "memory/file/file.h"
 
 pyxfer_status pyxfer_engine_open(const char *const *settings, pyxfer_engine **engine)
 {
@@ -41,22 +42,48 @@ const char *pyxfer_engine_name(const pyxfer_engine *engine)
     return engine ? engine->context.name : "";
 }
 
+static pyxfer_status check_access(uint32_t access)
+{
+    if (access & ~(uint32_t)(PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE | PYXFER_READ_ONLY |
+                             PYXFER_MAY_OVERLAP))
+        return call_invalid("access has bits that this release does not know");
+    if (access & PYXFER_READ_ONLY && access & PYXFER_REMOTE_WRITE)
+        return call_invalid("read-only memory cannot be writable by peers");
+    return PYXFER_OK;
+}
+
 pyxfer_status pyxfer_register(pyxfer_engine *engine, void *address, uint64_t length,
                               const char *name, uint32_t access, pyxfer_region *region)
 {
     CALL_REQUIRE(engine, region);
     if (!address || !length || length >= UINT64_MAX - (uintptr_t)address)
         return call_invalid("a region needs an address and at least one byte, and cannot wrap");
-    if (access & ~(uint32_t)(PYXFER_REMOTE_READ | PYXFER_REMOTE_WRITE | PYXFER_READ_ONLY |
-                             PYXFER_MAY_OVERLAP))
-        return call_invalid("access has bits that this release does not know");
-    if (access & PYXFER_READ_ONLY && access & PYXFER_REMOTE_WRITE)
-        return call_invalid("read-only memory cannot be writable by peers");
+    if (check_access(access))
+        return PYXFER_INVALID;
     if (call_check_name(name))
         return PYXFER_LIMIT;
     struct error error;
     return call_result(
         registry_add(engine, address, length, name ? name : "", access, region, &error), &error);
+}
+
+pyxfer_status pyxfer_register_file(pyxfer_engine *engine, const pyxfer_file *file, const char *name,
+                                   uint32_t access, pyxfer_region *region)
+{
+    CALL_REQUIRE(engine, region);
+    pyxfer_file ours;
+    if (call_read_struct(&ours, sizeof ours, file, "file") || check_access(access))
+        return PYXFER_INVALID;
+    if (ours.flags & ~(uint32_t)(PYXFER_DIRECT_IO | PYXFER_DURABLE))
+        return call_invalid("the file's flags have bits that this release does not know");
+    if (ours.length > MAX_FILE_BYTES)
+        return error_set(call_error(), PYXFER_LIMIT, "a file's region has at most 2^56 bytes");
+    if (call_check_name(name))
+        return PYXFER_LIMIT;
+    access &= ~(uint32_t)PYXFER_MAY_OVERLAP;
+    struct error error;
+    return call_result(registry_add_file(engine, &ours, name ? name : "", access, region, &error),
+                       &error);
 }
 
 pyxfer_status pyxfer_unregister(pyxfer_engine *engine, pyxfer_region region)

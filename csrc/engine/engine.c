@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "engine/address.h"
 #include "engine/registry.h"
+#include "memory/file/disk.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -68,6 +69,7 @@ static pyxfer_status start(struct pyxfer_engine *engine, const char *const *pair
     /* Serials count up from a random number, so that none from before a restart means anything. */
     context->last_serial = context->generation = context->generation / 4 + 1;
     if (!(context->devices = devices_open(settings, &context->log)) ||
+        !(context->disk = disk_open(settings, &context->log)) ||
         !(engine->initiator = initiator_new(context)) || !(engine->target = target_new(context)))
         return error_no_memory(error);
     registry_start(engine);
@@ -137,6 +139,7 @@ void engine_close(struct pyxfer_engine *engine)
         completions_close(&context->completions);
         loop_stop(&context->loop);
         socket_close(engine->listening_fd);
+        disk_close(context->disk);
         registry_clear(engine);
         for (unsigned index = 0; index < MAX_TRANSPORTS; index++)
             if (context->transports[index])

@@ -13,8 +13,9 @@ struct pyxfer_engine {
     int listening_fd;
 
     pthread_mutex_t closing;
-    struct error still_mapped; /* set by closing, if a peer has not let go of a region */
-    atomic_uint unregistering; /* regions whose fence is under way; a futex */
+    struct error still_mapped;       /* set by closing, if a peer has not let go of a region */
+    atomic_uint unregistering;       /* regions whose fence is under way; a futex */
+    _Atomic uint64_t file_addresses; /* how many have been given out */
 };
 
 pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **opened,

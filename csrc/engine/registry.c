@@ -1,10 +1,21 @@
 #include "engine/registry.h"
 
+#include "base/text.h"
+#include "memory/file/disk.h"
+
+/* Files get addresses that no memory has, so that tables, batches and arrivals treat them alike. */
+#define FIRST_FILE_ADDRESS (UINT64_C(1) << 60)
+#define FILE_ADDRESSES (UINT64_C(1) << 62)
+
 /* Undoes register_memory() for the transports below `end`. */
 static pyxfer_status deregister_memory(struct context *context, struct region *region, unsigned end,
                                        struct error *error)
 {
     pyxfer_status status = PYXFER_OK;
+    if (region->local.file) {
+        file_close(region->local.file);
+        return PYXFER_OK;
+    }
     device_unpin(&region->local);
     for (unsigned index = 0; index < end; index++) {
         struct transport *transport = context->transports[index];
@@ -92,6 +103,46 @@ static pyxfer_status add(struct pyxfer_engine *engine, struct region *region, st
     return status;
 }
 
+/* No transport registers it, so none can give a peer a key or a reference to it. */
+static pyxfer_status add_file(struct pyxfer_engine *engine, const pyxfer_file *given,
+                              struct region *region, struct error *error)
+{
+    struct memory *memory = &region->local;
+    if (disk_prepare(engine->context.disk, error) || file_open(given, memory, error))
+        return error->status;
+    region->length = memory->length;
+    region->access = memory->access;
+    /* With a gap, so that a piece cannot run on into the next. In the end they wrap around. */
+    uint64_t room = roundup(memory->length + 1, MIB);
+    pyxfer_status status = PYXFER_OVERLAP;
+    for (uint64_t tried = 0; status == PYXFER_OVERLAP && tried < FILE_ADDRESSES; tried += room) {
+        region->address =
+            FIRST_FILE_ADDRESS + atomic_fetch_add(&engine->file_addresses, room) % FILE_ADDRESSES;
+        memory->address = (char *)region->address;
+        text_copy(memory->file->label, sizeof memory->file->label, region_label(region).text);
+        status = target_add_region(engine->target, region, error);
+        /* Skip what is in the way in ever larger steps. */
+        room = MIN(2 * room, 2 * MAX_FILE_BYTES);
+    }
+    if (status)
+        file_close(memory->file);
+    return status;
+}
+
+/* `file` is NULL for memory. */
+static pyxfer_status add_and_release(struct pyxfer_engine *engine, struct region *region,
+                                     const pyxfer_file *file, uint64_t *key, struct error *error)
+{
+    pyxfer_status status = context_begin_call(&engine->context, error);
+    if (!status) {
+        if (!(status = file ? add_file(engine, file, region, error) : add(engine, region, error)))
+            *key = region->key;
+        context_end_call(&engine->context);
+    }
+    region_release(region);
+    return status;
+}
+
 pyxfer_status registry_add(struct pyxfer_engine *engine, void *address, uint64_t length,
                            const char *name, uint32_t access, uint64_t *key, struct error *error)
 {
@@ -102,14 +153,18 @@ pyxfer_status registry_add(struct pyxfer_engine *engine, void *address, uint64_t
         return error_no_memory(error);
     region->may_overlap = may_overlap;
     region->local = (struct memory){.address = address, .length = length, .access = access};
-    pyxfer_status status = context_begin_call(&engine->context, error);
-    if (!status) {
-        if (!(status = add(engine, region, error)))
-            *key = region->key;
-        context_end_call(&engine->context);
-    }
-    region_release(region);
-    return status;
+    return add_and_release(engine, region, NULL, key, error);
+}
+
+pyxfer_status registry_add_file(struct pyxfer_engine *engine, const pyxfer_file *file,
+                                const char *name, uint32_t access, uint64_t *key,
+                                struct error *error)
+{
+    struct region *region = region_new(0, 0, access, name, 0);
+    if (!region)
+        return error_no_memory(error);
+    region->local.access = access;
+    return add_and_release(engine, region, file, key, error);
 }
 
 /* Takes the table's reference. */
@@ -118,7 +173,9 @@ static pyxfer_status fence(struct pyxfer_engine *engine, struct region *region, 
 {
     if (region->references > 1)
         initiator_release_regions(engine->initiator);
-    target_await_confirmations(engine->target, revocation);
+    /* No later region has a file's address, so without a name it cannot be mistaken for one. */
+    if (!region->local.file || *region->name)
+        target_await_confirmations(engine->target, revocation);
     use_count_wait(&region->users);
     pyxfer_status status = deregister_memory(&engine->context, region, MAX_TRANSPORTS, error);
     region_release(region);

@@ -53,10 +53,12 @@ static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice 
     if (!payload)
         return NULL;
     payload->owner = slice;
+    payload->file.is_used = slice->is_in_file;
     payload->bytes = slice->extent.bytes;
     payload->use_counts[payload->use_count_count++] = &slice->transfer->handle.users;
-    if (!is_user || batch_list(&slice->transfer->batch, slice->extent, slice->pieces, scratch,
-                               &payload->listing))
+    if (!is_user || slice->is_own ||
+        batch_list(&slice->transfer->batch, slice->extent, slice->pieces, scratch,
+                   &payload->listing))
         return payload;
     gpu_payload_discard(&rail->rail, payload);
     return NULL;
@@ -66,7 +68,8 @@ static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice 
 static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
 {
     const struct pieces *pieces = &rail->sending.expansion.pieces;
-    bool has_buffers = rail->rail.connection->ops->post && pieces->has_buffers;
+    bool has_buffers =
+        slice->is_on_device && rail->rail.connection->ops->post && pieces->has_buffers;
     struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->sending.expansion, true);
     if (!payload)
         return false;
@@ -87,6 +90,18 @@ static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
     if (has_buffers && slice->is_off_wire)
         buffered_choose(&rail->rail, payload, pieces->remotes[0]->location.uuid);
     return !out->failed;
+}
+
+/* Returns false if there is no memory. */
+static bool start_own(struct outgoing_rail *rail, struct slice *slice)
+{
+    struct expansion *expansion = &rail->sending.expansion;
+    struct gpu_payload *payload =
+        expand(slice, expansion) ? list_on_gpu(rail, slice, expansion, true) : NULL;
+    slice->is_off_wire = payload;
+    if (payload)
+        file_payload_start_own(&rail->rail, payload, &expansion->pieces);
+    return payload;
 }
 
 static void write_frame(struct outgoing_rail *rail, struct slice *slice)
@@ -152,6 +167,12 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
         return PYXFER_OK;
     }
     rail->rail.task.has_worked = true;
+    /* A file has no address to give a NIC. */
+    if (slice->is_own || slice->is_in_file) {
+        bool has_started = slice->is_own ? start_own(rail, slice) : write_gpu_frame(rail, slice);
+        use_count_release(users);
+        return has_started ? PYXFER_OK : error_no_memory(error);
+    }
     bool expands = !slice->is_on_device || rail->rail.connection->ops->post;
     if (expands && !expand(slice, &rail->sending.expansion)) {
         use_count_release(users);
@@ -272,7 +293,7 @@ static pyxfer_status receive_data(struct outgoing_rail *rail, bool is_buffered, 
     if (!slice || slice->transfer->writes || rail->receiving.slice ||
         (is_buffered && !slice->is_on_device))
         return wire_violation(error, "data that nobody asked for");
-    if (slice->is_on_device)
+    if (slice->is_on_device || slice->is_in_file)
         return receive_gpu_data(rail, slice, is_buffered, error);
     struct use_count *users = &slice->transfer->handle.users;
     /* If the count is closed, the payload finds it so too, and never looks at the spans. */
@@ -354,9 +375,9 @@ static int confirm_reaped(struct outgoing_rail *rail)
     return count;
 }
 
-int request_reap(struct rail *base)
+static int reap_posted(struct outgoing_rail *rail)
 {
-    struct outgoing_rail *rail = outgoing_rail_of(base);
+    struct rail *base = &rail->rail;
     int count = list_empty(&rail->load.posted) ? 0 : base->connection->ops->reap(base->connection);
     if (count < 0 || !(rail->reaped += count))
         return count;
@@ -379,4 +400,11 @@ int request_reap(struct rail *base)
     }
     domain_unlock(base->task.domain);
     return 1;
+}
+
+int request_reap(struct rail *base)
+{
+    int collected = base->gpu.own.payload_count ? gpu_collect_own(base) : 0;
+    int reaped = collected < 0 ? -1 : reap_posted(outgoing_rail_of(base));
+    return reaped ? reaped : collected;
 }

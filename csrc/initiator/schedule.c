@@ -47,8 +47,10 @@ static void account(struct outgoing_rail *rail, const struct slice *slice, int s
     const struct transfer *transfer = slice->transfer;
     uint64_t bytes = sign * slice->extent.bytes;
     load->slice_count += sign;
-    load->bytes += bytes;
-    if (transfer_is_small(transfer)) {
+    load->bytes += slice->is_own ? 0 : bytes;
+    if (slice->is_own) {
+        load->own_bytes[transfer->priority] += bytes;
+    } else if (transfer_is_small(transfer)) {
         load->small_bytes[transfer->priority] += bytes;
     } else {
         uint64_t *bulk = &load->bulk_bytes[transfer->priority];
@@ -99,7 +101,8 @@ static void assign(struct outgoing_rail *rail, struct slice *slice, int64_t now)
     transfer->slices_out++;
     transfer->handle.references++;
     account(rail, slice, 1);
-    note_progress(rail, transfer, now);
+    if (!slice->is_own)
+        note_progress(rail, transfer, now);
     slice->assigned = now;
     slice->ticks = rail->member.session->ticks;
     slice->in_flight = rail->load.bytes;
@@ -116,6 +119,8 @@ static void cut_and_assign(const struct route *route, struct transfer *transfer,
     struct slice cut = {.transfer = transfer,
                         .attempts = rest->attempts,
                         .is_held_back = stripe->is_held_back,
+                        .is_in_file = location_is_file(&route->local),
+                        .is_own = stripe->is_own,
                         .is_on_device = route->local.kind != PYXFER_HOST_MEMORY};
     cut.extent = batch_cut(&transfer->batch, &rest->extent, stripe->most_bytes, stripe->most_pieces,
                            &cut.pieces);
@@ -268,6 +273,8 @@ static int64_t measure(struct outgoing_rail *rail, const struct slice *slice)
     struct scheduler *scheduler = &session_of(rail)->scheduler;
     const struct transfer *transfer = slice->transfer;
     int64_t now = clock_now(), latency = MAX(now - slice->assigned, 1);
+    if (slice->is_own)
+        return latency;
     struct delivery delivery = {slice->extent.bytes, slice->in_flight, latency, now};
     window_measure(&rail->load.window, &delivery);
     note_progress(rail, transfer, now);
@@ -304,7 +311,7 @@ struct slice *schedule_next(struct outgoing_rail *rail)
     if (!slice)
         return NULL;
     list_move(&rail->load.streamed, &slice->node);
-    slice->expires = slice->transfer->writes ? write_expiry(rail, slice) : 0;
+    slice->expires = slice->transfer->writes && !slice->is_own ? write_expiry(rail, slice) : 0;
     return slice;
 }
 

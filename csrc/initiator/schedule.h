@@ -18,6 +18,8 @@ struct slice {
     uint64_t rail_id;
     unsigned attempts, times_overtaken;
     bool is_held_back; /* for a higher priority */
+    bool is_in_file;   /* on our side */
+    bool is_own;       /* see rail/file.h */
     bool is_on_device, needs_flush, needs_local_flush;
     uint64_t remaps; /* device_remap_count() before a NIC was given it */
     /* For its rail's owner. It is off the wire while its frame waits for our GPU, or its answer has

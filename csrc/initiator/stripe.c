@@ -2,6 +2,12 @@
 
 #include "initiator/small_lane.h"
 
+/* For an engine's own files: enough to keep an array of disks busy. */
+#define OWN_WINDOW (64 * MIB)
+#define OWN_SLICE (8 * MIB)
+#define OWN_SLICE_PIECES 4096
+#define DISK_BLOCK (4 * KIB)
+
 static struct window *window_of(struct outgoing_rail *rail)
 {
     struct window *window = &rail->load.window;
@@ -96,8 +102,40 @@ static size_t most_pieces(const struct transport_ops *transport, uint64_t bytes)
     return MIN(transport->slice_pieces * 2 * bytes / transport->slice_bytes, MAX_SLICE_PIECES);
 }
 
+/* A grant is the target's to check, so a transfer with one takes the way round. */
+static bool is_own(const struct route *route, const struct transfer *transfer)
+{
+    const struct session *session = &transfer->session->base;
+    return session->identity.generation == session->context->generation && !transfer->grant.key &&
+           route_is_for_host(route) &&
+           location_is_file(&route->local) != location_is_file(&route->remote);
+}
+
+/* The rail only starts the slices and hears of their end, so any will do. */
+static struct stripe choose_own(const struct route *route, const struct transfer *transfer)
+{
+    struct stripe stripe = {
+        .most_bytes = OWN_SLICE, .most_pieces = OWN_SLICE_PIECES, .is_own = true};
+    size_t first = 0;
+    while (first < route->rail_count && rail_has_failed(&route->rails[first]->rail))
+        first++;
+    if (first == route->rail_count)
+        return stripe;
+    const struct rail_load *load = &route->rails[first]->load;
+    uint64_t bytes = load->own_bytes[transfer->priority];
+    bool is_held_back = bytes_at_or_above(load->own_bytes, transfer->priority) > bytes;
+    unsigned slots =
+        transfer_is_small(transfer) || !bytes ? MAX_RAIL_SLICES / 2 : MAX_RAIL_SLICES / 4;
+    if (load->slice_count < slots &&
+        (transfer_is_small(transfer) || bytes < (is_held_back ? OWN_SLICE : OWN_WINDOW)))
+        stripe.rail = route->rails[first];
+    return stripe;
+}
+
 struct stripe stripe_choose(const struct route *route, const struct transfer *transfer, int64_t now)
 {
+    if (is_own(route, transfer))
+        return choose_own(route, transfer);
     struct survey survey = survey_route(route);
     unsigned divisor =
         priority_divisor(&transfer->peer->initiator->priorities, transfer->priority, now);
@@ -126,6 +164,9 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
         if (lane && has_room(&lane->load, transfer, window_of(lane)->bytes, false))
             stripe.rail = lane;
     }
+    /* A cut at any other byte would leave the next slice unfit for direct I/O. */
+    if (location_is_file(&route->local) || location_is_file(&route->remote))
+        stripe.most_bytes -= stripe.most_bytes % DISK_BLOCK;
     if (stripe.rail)
         stripe.most_pieces = most_pieces(rail_transport(&stripe.rail->rail), stripe.most_bytes);
     return stripe;

@@ -17,6 +17,7 @@ struct stripe {
     uint64_t most_bytes;
     size_t most_pieces;
     bool is_held_back; /* for a higher priority */
+    bool is_own;       /* see rail/file.h */
 };
 
 struct stripe stripe_choose(const struct route *route, const struct transfer *transfer,

@@ -73,6 +73,18 @@ void task_close(struct task *task)
         list_append(&task->domain->woken_tasks, &task->node);
 }
 
+void task_poke(struct task *task)
+{
+    if (task_signal(task, TASK_POKED))
+        worker_post(task);
+}
+
+bool task_step(struct task *task)
+{
+    task_clear(task, TASK_POKED);
+    return task->ops->step(task);
+}
+
 bool task_watch(struct task *task, int fd, uint32_t events)
 {
     if (task->watched_fd == fd && task->watched_events == events)
@@ -99,7 +111,8 @@ bool task_park(struct task *task, int64_t *poll_due)
         *poll_due = task->poll_due;
     else if (task->poll_due)
         return false;
-    unsigned work = TASK_CLOSING | TASK_READABLE | (sleep == TASK_SLEEPS ? TASK_WOKEN : 0);
+    unsigned work =
+        TASK_CLOSING | TASK_READABLE | TASK_POKED | (sleep == TASK_SLEEPS ? TASK_WOKEN : 0);
     for (unsigned state = task->state; sleep != TASK_STAYS_AWAKE && !(state & work);)
         if (atomic_compare_exchange_weak(&task->state, &state, state & ~(unsigned)TASK_OWNED))
             return true;
@@ -146,7 +159,7 @@ void task_progress(struct task *task, const atomic_uint *status, int64_t deadlin
     for (int64_t now = clock_now();;) {
         int64_t began = now;
         task->poll_due = 0;
-        bool progress = task->ops->step(task);
+        bool progress = task_step(task);
         if (*status != PYXFER_PENDING || !suits_caller(task) || (now = clock_now()) >= deadline ||
             !(task_keeps_polling(task, began, now) && (progress || spin_is_allowed(spin, now))))
             break;

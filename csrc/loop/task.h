@@ -14,6 +14,7 @@ enum task_state {
     TASK_WOKEN = 2,    /* there is work under the lock */
     TASK_READABLE = 4, /* epoll has seen its descriptor */
     TASK_CLOSING = 8,
+    TASK_POKED = 16, /* since its last step began */
 };
 
 enum task_sleep {
@@ -68,6 +69,8 @@ void task_start(struct task *task, const struct task_ops *ops, struct domain *do
 void task_place(struct task *task, enum thread_kind kind, int numa_node, const unsigned *siblings);
 void task_wake(struct task *task);
 void task_close(struct task *task);
+/* Unlocked, from any thread that keeps the task from closing: has it stepped once more. */
+void task_poke(struct task *task);
 
 static inline bool task_is(const struct task *task, enum task_state state)
 {

@@ -89,7 +89,7 @@ static bool step_tasks(struct worker *worker, bool may_poll, int64_t now)
     LIST_EACH (task, &worker->active, struct task, node) {
         heap_remove(&worker->paused, &task->in_paused);
         task->poll_due = 0;
-        bool progress = !task_is(task, TASK_CLOSING) && task->ops->step(task);
+        bool progress = !task_is(task, TASK_CLOSING) && task_step(task);
         any |= progress;
         int64_t began = now;
         now = progress ? clock_now() : now;

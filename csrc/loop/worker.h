@@ -28,6 +28,7 @@ void worker_post(struct task *task);
 /* Takes it back, unless the worker has begun. */
 bool worker_take_back(struct task *task);
 
+bool task_step(struct task *task); /* for its owner */
 /* Leaves a task with no owner, unless it has work after all. It must be on no list. Only its
  * worker can see to a `poll_due`, and so passes somewhere to put it. */
 bool task_park(struct task *task, int64_t *poll_due);

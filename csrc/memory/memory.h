@@ -4,12 +4,13 @@
 #include "base/error.h"
 #include "base/util.h"
 
+#include <string.h>
 #include <sys/uio.h>
 
 /* Where memory lives. It travels to peers, and has no padding: equal locations compare equal by
  * memcmp, and memory in equal locations takes the same rails. */
 struct location {
-    uint8_t kind;      /* a pyxfer_memory */
+    uint8_t kind;      /* a pyxfer_memory, but see FILE_LOCATION */
     uint8_t shareable; /* GPU memory that another process can map */
     int16_t numa_node; /* -1 if unknown */
     uint8_t uuid[16];  /* the GPU's; ordinals differ between processes */
@@ -17,6 +18,21 @@ struct location {
 };
 
 #define HOST_LOCATION ((struct location){.kind = PYXFER_HOST_MEMORY, .numa_node = -1})
+
+/* To routes and to peers a file is host memory that no NIC has keys for, so any release reaches it.
+ * The UUID keeps its pieces out of the slices of real memory. */
+#define FILE_LOCATION                                                                              \
+    ((struct location){.kind = PYXFER_HOST_MEMORY, .numa_node = -1, .uuid = "file"})
+
+static inline bool location_is_file(const struct location *location)
+{
+    return !memcmp(location, &FILE_LOCATION, sizeof *location);
+}
+
+static inline pyxfer_memory location_memory(const struct location *location)
+{
+    return location_is_file(location) ? PYXFER_FILE_MEMORY : location->kind;
+}
 
 #define MAX_TRANSPORTS 4
 
@@ -26,6 +42,7 @@ struct memory {
     uint64_t length;
     uint32_t access; /* pyxfer_access bits */
     struct location location;
+    struct file *file;        /* of a file, whose `address` is made up; else NULL */
     struct page_map *pages;   /* of registered GPU memory, else NULL */
     struct pin *pin;          /* if NICs were given it, and it can be remapped */
     _Atomic bool is_remapped; /* so what they were given is no longer it */

@@ -1,2 +1,3 @@
 c_sources += files('host.c', 'memory.c', 'pieces.c')
 subdir('cuda')
+subdir('file')

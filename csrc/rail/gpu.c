@@ -13,6 +13,7 @@ void gpu_init(struct rail *rail)
     struct rail_gpu *gpu = &rail->gpu;
     list_init(&gpu->in.payloads);
     list_init(&gpu->out.payloads);
+    list_init(&gpu->own.payloads);
     list_init(&gpu->spares);
     list_init(&gpu->buffers.with_nic);
     gpu->intake.devices = rail->context->devices;
@@ -28,7 +29,7 @@ struct gpu_payload *gpu_payload_new(struct rail *rail)
         return NULL;
     payload->expires = payload->use_count_count = payload->frame.length = payload->frame_sent = 0;
     payload->outcome.status = PYXFER_OK;
-    payload->has_begun = false;
+    payload->has_begun = payload->file.is_used = false;
     return payload;
 }
 
@@ -45,6 +46,8 @@ static void enqueue(struct rail *rail, struct gpu_queue *queue, struct gpu_paylo
     list_append(&queue->payloads, &payload->node);
     queue->payload_count++;
     rail->gpu.last_progress = clock_now();
+    if (payload->file.is_used)
+        file_payload_start(rail, payload, queue == &rail->gpu.out);
 }
 
 void gpu_payload_send(struct rail *rail, struct gpu_payload *payload)
@@ -74,6 +77,7 @@ pyxfer_status gpu_payload_end(struct rail *rail, struct gpu_queue *queue,
     list_remove(&payload->node);
     queue->payload_count--;
     buffered_end_payload(rail, payload);
+    file_payload_end(rail, payload);
     pyxfer_status status = rail->ops->gpu_done(rail, payload, queue == &rail->gpu.out);
     gpu_payload_discard(rail, payload);
     return status;
@@ -171,15 +175,18 @@ bool gpu_may_sleep(const struct rail *rail)
     const struct gpu_payload *first = LIST_FRONT(&gpu->out.payloads, struct gpu_payload, node);
     bool awaits_peer = first && (first->buffered.stage == BUFFERED_ASKED ||
                                  first->buffered.stage == BUFFERED_WRITING);
+    bool awaits_disk = first && first->file.is_running && !first->file.is_done;
     bool needs_steps = gpu->is_waiting || gpu->intake.copy || gpu->packer.held ||
-                       (first && !awaits_peer && !rail->out.is_blocked);
+                       (first && !awaits_peer && !awaits_disk && !rail->out.is_blocked);
     return !needs_steps || rail->task.poll_due;
 }
 
 static bool close_queue(struct rail *rail, struct gpu_queue *queue)
 {
-    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node)
+    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node) {
         error_set(&payload->outcome, PYXFER_PEER_LOST, "the rail has failed");
+        file_payload_poll(rail, payload);
+    }
     gpu_queue_poll(rail, queue);
     while (queue->copy_count && !queue->copies->is_running)
         gpu_queue_remove(queue, queue->copies);
@@ -193,7 +200,8 @@ bool gpu_close(struct rail *rail)
     copy_leave_line(&gpu->packer);
     bool is_idle = close_queue(rail, &gpu->in);
     is_idle &= close_queue(rail, &gpu->out);
-    is_idle &= buffered_stop(rail);
+    is_idle &= close_queue(rail, &gpu->own);
+    is_idle &= buffered_stop(rail) && !gpu->files.pokes;
     if (!gpu_stop_preparing(rail) || !is_idle) {
         task_poll_by(&rail->task, clock_now() + MILLISECOND);
         return false;
@@ -202,7 +210,10 @@ bool gpu_close(struct rail *rail)
         gpu_payload_end(rail, &gpu->in, payload);
     LIST_EACH (payload, &gpu->out.payloads, struct gpu_payload, node)
         gpu_payload_end(rail, &gpu->out, payload);
+    LIST_EACH (payload, &gpu->own.payloads, struct gpu_payload, node)
+        gpu_payload_end(rail, &gpu->own, payload);
     LIST_EACH (payload, &gpu->spares, struct gpu_payload, node) {
+        file_payload_free(payload);
         listing_free(&payload->listing);
         writer_free(&payload->frame);
         free(payload);

@@ -1,11 +1,14 @@
 /* Payloads in this process's GPU memory. A launch can wait milliseconds or seconds for its turn, so
  * a rail has several under way in each direction, and goes on with its frames meanwhile. Each copy
- * is one of the memory's users until it has ended, or has been taken back. */
+ * is one of the memory's users until it has ended, or has been taken back.
+ *
+ * Payloads in files share the queues, as answers keep their order: see file.h. */
 #pragma once
 
 #include "base/use_count.h"
 #include "batch/listing.h"
 #include "rail/buffered.h"
+#include "rail/file.h"
 #include "transport/staging.h"
 
 #define MAX_GPU_COPIES 8 /* in each direction */
@@ -31,6 +34,7 @@ struct gpu_payload {
     bool has_begun;  /* its frame has gone to the connection */
     size_t frame_sent;
     struct buffered buffered;
+    struct file_payload file; /* the role also sets its `is_used` */
 };
 
 /* One copy of a payload. */
@@ -51,7 +55,7 @@ struct gpu_queue {
 };
 
 struct rail_gpu {
-    struct gpu_queue in, out;
+    struct gpu_queue in, out, own;
     struct gpu_intake intake;
     int64_t intake_began;
     struct copy_user packer;
@@ -61,6 +65,7 @@ struct rail_gpu {
     int64_t last_progress;
     struct list spares;
     struct rail_buffers buffers;
+    struct rail_files files;
 };
 
 /* All unlocked, and for the rail's owner. */
@@ -88,11 +93,13 @@ bool gpu_is_in_mid_frame(const struct rail *rail);
 ssize_t gpu_receive(struct rail *rail);
 /* Ends the incoming payloads whose copies have ended. Returns 1 if there were any, 0, or -1. */
 int gpu_collect(struct rail *rail);
+/* The same for the engine's own slices of files, in any order. */
+int gpu_collect_own(struct rail *rail);
 /* At the end of a step: sees to it that the rail is stepped again while the GPU is at work. */
 void gpu_schedule_poll(struct rail *rail, bool has_progressed);
 bool gpu_may_sleep(const struct rail *rail);
 
-/* For gpu_send.c, gpu_receive.c and buffered.c. */
+/* For gpu_send.c, gpu_receive.c, buffered.c and file.c. */
 
 /* Makes the caller a user of the memory, unless the payload has failed, or does so now. */
 bool gpu_payload_acquire(struct gpu_payload *payload);
@@ -104,6 +111,10 @@ bool gpu_payload_has_failed(struct gpu_payload *payload);
 bool gpu_payload_poll(struct rail *rail, struct gpu_payload *payload, struct copy *copy);
 /* Tells the role that its frame is the next in the stream. */
 void gpu_payload_begin(struct rail *rail, struct gpu_payload *payload);
+/* Sends some of its frame, and returns the bytes or -1. */
+ssize_t gpu_send_frame(struct rail *rail, struct gpu_payload *payload);
+/* Takes what the connection has returned for it, and ends it if none is left. */
+ssize_t gpu_note_sent(struct rail *rail, struct gpu_payload *payload, ssize_t sent);
 /* Tells the role, and takes it off the queue. */
 pyxfer_status gpu_payload_end(struct rail *rail, struct gpu_queue *queue,
                               struct gpu_payload *payload);

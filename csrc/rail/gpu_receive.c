@@ -53,6 +53,8 @@ ssize_t gpu_receive(struct rail *rail)
 {
     struct rail_gpu *gpu = &rail->gpu;
     struct gpu_payload *payload = CONTAINER_OF(gpu->in.payloads.previous, struct gpu_payload, node);
+    if (payload->file.is_used)
+        return file_receive(rail, payload);
     if (payload->buffered.buffer)
         return buffered_receive(rail, payload);
     ssize_t received = 0;
@@ -81,9 +83,21 @@ int gpu_collect(struct rail *rail)
     int progress = 0;
     for (struct gpu_payload *first;
          (first = LIST_FRONT(&queue->payloads, struct gpu_payload, node)) && !first->left &&
-         !first->copies;
+         !first->copies && file_payload_poll(rail, first);
          progress = 1)
         if (gpu_payload_end(rail, queue, first))
             return -1;
+    return progress;
+}
+
+int gpu_collect_own(struct rail *rail)
+{
+    int progress = 0;
+    LIST_EACH (payload, &rail->gpu.own.payloads, struct gpu_payload, node)
+        if (file_payload_poll(rail, payload)) {
+            if (gpu_payload_end(rail, &rail->gpu.own, payload))
+                return -1;
+            progress = 1;
+        }
     return progress;
 }

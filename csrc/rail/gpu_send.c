@@ -96,6 +96,22 @@ static ssize_t send_span(struct rail *rail, struct iovec *rest)
     return sent;
 }
 
+ssize_t gpu_send_frame(struct rail *rail, struct gpu_payload *payload)
+{
+    struct iovec rest = {payload->frame.data + payload->frame_sent,
+                         payload->frame.length - payload->frame_sent};
+    ssize_t sent = send_span(rail, &rest);
+    payload->frame_sent = payload->frame.length - rest.iov_len;
+    return sent;
+}
+
+ssize_t gpu_note_sent(struct rail *rail, struct gpu_payload *payload, ssize_t sent)
+{
+    rail->out.is_blocked = !sent;
+    rail->out.position += (uint64_t)MAX(sent, 0);
+    return !payload->left && gpu_payload_end(rail, &rail->gpu.out, payload) ? -1 : sent;
+}
+
 /* A payload's copies are the first in the queue. */
 static bool is_packing(const struct gpu_queue *queue, const struct gpu_payload *payload)
 {
@@ -123,10 +139,7 @@ static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
     }
     ssize_t sent = 0;
     if (payload->frame_sent < payload->frame.length) {
-        struct iovec rest = {payload->frame.data + payload->frame_sent,
-                             payload->frame.length - payload->frame_sent};
-        sent = send_span(rail, &rest);
-        payload->frame_sent = payload->frame.length - rest.iov_len;
+        sent = gpu_send_frame(rail, payload);
     } else if (has_failed || (payload->copies && !queue->copies->is_running)) {
         sent = has_failed ? payload_move_padding(rail->connection, payload->left, true)
                           : send_span(rail, &queue->copies->unsent);
@@ -136,9 +149,7 @@ static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
     } else {
         return 0;
     }
-    rail->out.is_blocked = !sent;
-    rail->out.position += (uint64_t)MAX(sent, 0);
-    return !payload->left && gpu_payload_end(rail, queue, payload) ? -1 : sent;
+    return gpu_note_sent(rail, payload, sent);
 }
 
 bool gpu_stop_preparing(struct rail *rail)
@@ -179,7 +190,8 @@ ssize_t gpu_send(struct rail *rail)
 {
     struct gpu_payload *payload = first_of(&rail->gpu.out);
     gpu_pack(rail);
-    ssize_t sent = payload->buffered.stage           ? buffered_send(rail, payload)
+    ssize_t sent = payload->file.is_used             ? file_send(rail, payload)
+                   : payload->buffered.stage         ? buffered_send(rail, payload)
                    : rail->connection->ops->send_gpu ? send_by_reference(rail, payload)
                                                      : send_staged(rail, payload);
     rail->task.has_worked |= sent > 0;

@@ -1,5 +1,6 @@
 c_sources += files(
   'buffered.c',
+  'file.c',
   'gpu.c',
   'gpu_receive.c',
   'gpu_send.c',

@@ -16,7 +16,7 @@ static void announce(struct session *session, const struct region *region)
     for (unsigned index = 0; index < MAX_TRANSPORTS; index++) {
         struct transport *transport = session->context->transports[index];
         struct writer keys = {0};
-        if (transport && transport->ops->pack_keys)
+        if (transport && transport->ops->pack_keys && !region->local.file)
             transport->ops->pack_keys(transport, &region->local, &keys);
         if (keys.length) {
             put_text(out, transport_name(index));

@@ -121,7 +121,8 @@ static pyxfer_status list(const struct descriptors *slice, struct bytes body,
     return PYXFER_OK;
 }
 
-/* Makes a GPU payload, which takes over all that `served` holds. NULL if the slice is refused. */
+/* Makes a payload in GPU memory or files, which takes over all that `served` holds. NULL if the
+ * slice is refused. */
 static struct gpu_payload *move_to_gpu(struct rail *rail, const struct descriptors *slice,
                                        struct bytes body, struct served_slice *served,
                                        const struct payload *held)
@@ -136,6 +137,7 @@ static struct gpu_payload *move_to_gpu(struct rail *rail, const struct descripto
         return NULL;
     }
     payload->owner = served->arrival;
+    payload->file.is_used = served->regions[0]->local.file;
     payload->bytes = slice->bytes;
     payload->expires = slice->expires;
     payload->use_count_count = held->use_count_count;
@@ -171,11 +173,14 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
     served->outcome.status = PYXFER_OK;
     payload->use_count_count = 0;
     struct gpu_payload *on_gpu = NULL;
+    bool is_buffered = header.flags & FRAME_BUFFERED && base->connection->ops->find_buffers;
     if (!hold(rail->target, &slice, served, payload) &&
         !check_regions(is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ, served) &&
-        served->regions[0]->local.location.kind != PYXFER_HOST_MEMORY)
+        location_memory(&served->regions[0]->local.location) != PYXFER_HOST_MEMORY) {
+        if (is_buffered && served->regions[0]->local.file)
+            return wire_violation(&base->connection->error, "a GPU's buffer for a file");
         on_gpu = move_to_gpu(base, &slice, body, served, payload);
-    bool is_buffered = header.flags & FRAME_BUFFERED && base->connection->ops->find_buffers;
+    }
     if (on_gpu && is_write) {
         gpu_payload_receive(base, on_gpu);
         if (is_buffered)
@@ -254,6 +259,8 @@ static pyxfer_status answer(struct incoming_rail *rail, const struct error *outc
                             bool was_sent)
 {
     struct rail *base = &rail->rail;
+    if (rail_has_failed(base))
+        return PYXFER_OK;
     struct traffic more = {.slices = !outcome->status, .errors = !!outcome->status};
     *(was_sent ? &more.bytes_sent : &more.bytes_received) = more.slices * bytes;
     nic_count(base->nic, &rail->traffic, &more, 0);
@@ -273,9 +280,7 @@ pyxfer_status serve_gpu_done(struct rail *base, struct gpu_payload *payload, boo
         region_release(CONTAINER_OF(runs[i].memory, struct region, local));
     if (payload->owner)
         handle_release(payload->owner);
-    return rail_has_failed(base)
-               ? PYXFER_OK
-               : answer(incoming_rail_of(base), &payload->outcome, payload->bytes, was_sent);
+    return answer(incoming_rail_of(base), &payload->outcome, payload->bytes, was_sent);
 }
 
 pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
@@ -290,8 +295,7 @@ pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
             revoked(&served->outcome);
     }
     release(served);
-    return rail_has_failed(base) ? PYXFER_OK
-                                 : answer(rail, &served->outcome, served->bytes, was_sent);
+    return answer(rail, &served->outcome, served->bytes, was_sent);
 }
 
 static pyxfer_status serve_read(struct incoming_rail *rail, struct frame_header header,

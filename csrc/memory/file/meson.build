@@ -1,0 +1,1 @@
+c_sources += files('disk.c', 'file.c', 'io.c', 'job.c', 'uring.c')
