@@ -199,7 +199,8 @@ def register_file(
     def call(c_name: Any, bits: int, key: Any) -> int:
         return int(lib.pyxfer_register_file(engine._core.handle, file, c_name, bits, key))
 
-    return _add(engine, call, name, default if access is None else _bits(access), access is None)
+    bits = default if access is None else _bits(access)
+    return _add(engine, call, name, bits, access is None and os.path.exists(path))
 
 
 def _add(
@@ -207,18 +208,18 @@ def _add(
     call: Callable[[Any, int, Any], int],
     name: str | None,
     bits: int,
-    is_default: bool,
+    may_only_read: bool,
     owner: Any = None,
     tensor: Any = None,
 ) -> Region:
+    """With `may_only_read`, what turns out to be read-only gets the access "read"."""
     key, core = ffi.new("pyxfer_region *"), engine._core
     c_name = NULL if name is None else _native.encode(name, "the region's name")
     info = _native.struct("pyxfer_region_info")
     try:
-        if (status := call(c_name, bits, key)) == lib.PYXFER_DENIED and is_default:
-            refusal = _native.error(status)  # perhaps it is only read-only
-            if (status := call(c_name, _BITS["read"], key)) == lib.PYXFER_SYSTEM_ERROR:
-                raise refusal
+        status = call(c_name, bits, key)
+        if status == lib.PYXFER_DENIED and may_only_read:
+            status = call(c_name, _BITS["read"], key)
         check(status)
         core.owners[key[0]] = owner
         check(lib.pyxfer_region_describe(core.handle, key[0], info))

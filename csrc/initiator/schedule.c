@@ -50,6 +50,7 @@ static void account(struct outgoing_rail *rail, const struct slice *slice, int s
     load->bytes += slice->is_own ? 0 : bytes;
     if (slice->is_own) {
         load->own_bytes[transfer->priority] += bytes;
+        load->own_count += sign;
     } else if (transfer_is_small(transfer)) {
         load->small_bytes[transfer->priority] += bytes;
     } else {

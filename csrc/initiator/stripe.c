@@ -3,8 +3,8 @@
 #include "initiator/small_lane.h"
 
 /* For an engine's own files: enough to keep an array of disks busy. */
-#define OWN_WINDOW (64 * MIB)
-#define OWN_SLICE (8 * MIB)
+#define OWN_WINDOW (32 * MIB)
+#define OWN_SLICE (4 * MIB)
 #define OWN_SLICE_PIECES 4096
 #define DISK_BLOCK (4 * KIB)
 
@@ -124,10 +124,10 @@ static struct stripe choose_own(const struct route *route, const struct transfer
     const struct rail_load *load = &route->rails[first]->load;
     uint64_t bytes = load->own_bytes[transfer->priority];
     bool is_held_back = bytes_at_or_above(load->own_bytes, transfer->priority) > bytes;
-    unsigned slots =
-        transfer_is_small(transfer) || !bytes ? MAX_RAIL_SLICES / 2 : MAX_RAIL_SLICES / 4;
-    if (load->slice_count < slots &&
-        (transfer_is_small(transfer) || bytes < (is_held_back ? OWN_SLICE : OWN_WINDOW)))
+    bool is_small = transfer_is_small(transfer);
+    unsigned slots = is_small || !bytes ? MAX_RAIL_SLICES / 2 : MAX_RAIL_SLICES / 4;
+    if (load->slice_count < MAX_RAIL_SLICES - SLICES_PER_WINDOW && load->own_count < slots &&
+        (is_small || bytes < (is_held_back ? OWN_SLICE : OWN_WINDOW)))
         stripe.rail = route->rails[first];
     return stripe;
 }

@@ -26,6 +26,7 @@ static pyxfer_engine *engines[2];
 static pyxfer_region keys[2];
 static pyxfer_peer *peer;
 static uint8_t memory[2][MARGIN + BYTES + MARGIN];
+static int file_fd;
 static unsigned serial;
 static bool is_healed;
 
@@ -128,6 +129,33 @@ static pyxfer_status move(int how)
     return status;
 }
 
+/* The initiator's memory goes to a file of that engine, and comes back. */
+static pyxfer_status move_through_file(int which)
+{
+    static struct reversal shape = {.count = 16, .length = BYTES / 16};
+    pyxfer_file file = {.size = sizeof file, .fd = file_fd, .length = BYTES};
+    pyxfer_transfer_options options = {.size = sizeof options, .timeout = patience()};
+    const uint8_t *content = pattern(++serial);
+    uint8_t *ours = memcpy(memory[INITIATOR] + MARGIN, content, BYTES);
+    pyxfer_region key = 0;
+    pyxfer_peer *own = NULL;
+    pyxfer_status status = pyxfer_register_file(engines[which], &file, NULL, READ_WRITE, &key);
+    if (!status && which == INITIATOR)
+        status = pyxfer_connect(engines[which], pyxfer_engine_address(engines[which]), NULL, &own);
+    for (int writes = 1; writes >= 0 && !status; writes--) {
+        pyxfer_transfer *transfer = NULL;
+        if (!writes)
+            memset(ours, 0, BYTES);
+        status = reversal_submit(&shape, false, own ? own : peer, writes, keys[INITIATOR], key,
+                                 &options, &transfer);
+        status = finish(status, transfer);
+    }
+    CHECK(status || !memcmp(ours, content, BYTES));
+    pyxfer_peer_free(own);
+    CHECK(!key || !pyxfer_unregister(engines[which], key));
+    return status;
+}
+
 static pyxfer_status revoke_in_flight(int unused)
 {
     (void)unused;
@@ -191,6 +219,8 @@ static const struct step {
     {move, WRITES | GRID | GRANTED | LARGE},
     {move, GRID | GRANTED},
     {move, WRITES | UNREGISTERED},
+    {move_through_file, TARGET},
+    {move_through_file, INITIATOR},
     {revoke_in_flight, 0},
     {unregister_memory, TARGET},
     {register_memory, TARGET},
@@ -283,6 +313,7 @@ int main(int count, char **arguments)
     signal(SIGALRM, report_and_die);
     signal(SIGABRT, report_and_die);
     __sanitizer_set_death_callback(injection_report);
+    CHECK((file_fd = fileno(tmpfile())) >= 0);
     size_t descriptors = count_entries("/proc/self/fd"), faults = 0, errors = 0;
     injection_reset((unsigned)atoi(arguments[2]), !strcmp(arguments[3], "persist"));
     /* Which calls are made depends on timing, so a run may miss some that the next one makes. */

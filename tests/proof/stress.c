@@ -10,6 +10,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define ENGINES 3
@@ -31,15 +32,26 @@ struct buffer {
     pyxfer_engine *engine;
     uint8_t *bytes;
     pyxfer_region key;
+    size_t mapped; /* the size of a file, whose mapping `bytes` is; else 0 */
 };
 
 static struct buffer buffer_new(pyxfer_engine *engine, size_t size, const uint8_t *content)
 {
-    struct buffer buffer = {engine, calloc(1, size), 0};
+    struct buffer buffer = {engine, NULL, 0, below(4) ? 0 : size};
+    pyxfer_file file = {.size = sizeof file};
+    if (buffer.mapped) {
+        CHECK((file.fd = memfd_create("stress", 0)) >= 0 && !ftruncate(file.fd, (off_t)size));
+        buffer.bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd, 0);
+    } else {
+        buffer.bytes = calloc(1, size);
+    }
     if (content)
         memcpy(buffer.bytes, content, size);
     pyxfer_status status =
-        pyxfer_register(engine, buffer.bytes, size, NULL, READ_WRITE, &buffer.key);
+        buffer.mapped ? pyxfer_register_file(engine, &file, NULL, READ_WRITE, &buffer.key)
+                      : pyxfer_register(engine, buffer.bytes, size, NULL, READ_WRITE, &buffer.key);
+    if (buffer.mapped)
+        close(file.fd);
     CHECK(!status || status == PYXFER_CLOSED);
     return buffer;
 }
@@ -54,7 +66,10 @@ static void buffer_fence(struct buffer *buffer)
 static void buffer_free(struct buffer *buffer)
 {
     buffer_fence(buffer);
-    free(buffer->bytes);
+    if (!buffer->mapped)
+        free(buffer->bytes);
+    else if (buffer->bytes)
+        munmap(buffer->bytes, buffer->mapped);
     buffer->bytes = NULL;
 }
 
@@ -75,7 +90,7 @@ static void look_around(pyxfer_engine *engine, pyxfer_peer *peer)
 
 static void transfer_once(struct reversal *shape)
 {
-    unsigned from = below(ENGINES), to = (from + 1 + below(ENGINES - 1)) % ENGINES;
+    unsigned from = below(ENGINES), to = below(ENGINES);
     pyxfer_peer *own = NULL;
     if (!below(40))
         pyxfer_connect(engines[from], pyxfer_engine_address(engines[to]), names[to], &own);
@@ -162,8 +177,8 @@ static void run_round(const char *transports)
                                   &engines[i]));
     for (int i = 0; i < ENGINES; i++)
         for (int k = 0; k < ENGINES; k++)
-            CHECK(i == k || !pyxfer_connect(engines[i], pyxfer_engine_address(engines[k]), NULL,
-                                            &peers[i][k]));
+            CHECK(
+                !pyxfer_connect(engines[i], pyxfer_engine_address(engines[k]), NULL, &peers[i][k]));
     pthread_t threads[THREADS];
     stopping = false;
     for (int i = 0; i < THREADS; i++)

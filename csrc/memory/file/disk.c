@@ -9,7 +9,8 @@
 #define MAX_DISK_THREADS 64
 /* So that a device that hangs leaves threads for the others. */
 #define THREADS_FOR_A_DEVICE 32
-/* What a thread takes at once: with a ring or before a sync, and otherwise. */
+/* What a thread takes at once: and less where it would do in turn what more threads could
+ * do side by side. */
 #define LARGE_TAKE (2 * MIB)
 #define SMALL_TAKE (256 * KIB)
 
@@ -21,6 +22,7 @@ struct disk_thread {
     /* Under the lock. */
     struct take take; /* its `job` is NULL while it has none */
     uint64_t device;
+    const struct file *has_alone; /* only to compare */
     struct list in_idle;
     pthread_cond_t woken;
 };
@@ -29,7 +31,7 @@ struct disk {
     const struct settings *settings;
     struct log *log;
     pthread_mutex_t lock; /* a leaf */
-    struct list jobs;     /* that have calls left to take, the oldest first */
+    struct list jobs;     /* that have calls left to take, in the order of their turns */
     struct list idle;     /* threads, the last to have worked at the back */
     unsigned thread_count;
     bool is_waking; /* a thread is on its way to the jobs, and will call for another if need be */
@@ -52,28 +54,39 @@ struct disk *disk_open(const struct settings *settings, struct log *log)
     return disk;
 }
 
-static bool has_room(const struct disk *disk, const struct file_op *op)
+/* The kernel lets one thread at a time write to a file's cached pages. Others would only spin. */
+static const struct file *file_to_have_alone(const struct disk_job *job, const struct file_op *op)
 {
+    return job->writes && !op->is_direct && !op->is_durable ? op->file : NULL;
+}
+
+static bool has_room(const struct disk *disk, const struct disk_job *job)
+{
+    const struct file_op *op = &job_ops(job)[job->next_op];
+    const struct file *alone = file_to_have_alone(job, op);
     unsigned busy = 0;
     for (const struct disk_thread *at = disk->threads; at < disk->threads + disk->thread_count;
-         at++)
+         at++) {
+        if (at->take.job && alone && at->has_alone == alone)
+            return false;
         busy += at->take.job && at->device == op->device;
+    }
     return busy < THREADS_FOR_A_DEVICE;
 }
 
 static struct disk_job *next_job(const struct disk *disk)
 {
     LIST_EACH (job, &disk->jobs, struct disk_job, node)
-        if (has_room(disk, &job_ops(job)[job->next_op]))
+        if (has_room(disk, job))
             return job;
     return NULL;
 }
 
-static struct take take_from(const struct disk *disk, struct disk_job *job)
+static struct take take_from(struct disk *disk, struct disk_job *job)
 {
     const struct file_op *first = &job_ops(job)[job->next_op];
     bool rings = disk->has_rings && io_suits_ring(job, first);
-    bool is_large = rings || (job->writes && first->is_durable);
+    bool is_large = rings || (job->writes && (first->is_durable || !first->is_direct));
     size_t most = first->is_direct && !is_large ? 1 : URING_DEPTH;
     most = MIN(most, job_op_count(job) - job->next_op);
     struct take take = {job, first, 0, 0};
@@ -85,6 +98,8 @@ static struct take take_from(const struct disk *disk, struct disk_job *job)
     job->takers++;
     if ((job->next_op += take.count) == job_op_count(job))
         list_remove(&job->node);
+    else
+        list_move(&disk->jobs, &job->node);
     return take;
 }
 
@@ -157,6 +172,7 @@ static void work_on(struct disk_thread *self, struct disk_job *job)
     struct disk *disk = self->disk;
     self->take = take_from(disk, job);
     self->device = self->take.ops->device;
+    self->has_alone = file_to_have_alone(job, self->take.ops);
     unlock_and_wake(disk);
     struct error error;
     uint64_t direct_bytes = 0;

@@ -1,5 +1,5 @@
 /* The threads that wait for an engine's files, so that no worker does. Each takes some calls of the
- * oldest job. With io_uring it has them all under way at once, and without, one at a time. */
+ * next job. With io_uring it has them all under way at once, and without, one at a time. */
 #pragma once
 
 #include "base/json.h"

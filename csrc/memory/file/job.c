@@ -17,17 +17,44 @@ void job_clear(struct disk_job *job)
     job->ops.length = job->spans.length = 0;
 }
 
-/* The one that goes on at this offset, or else a new one. NULL if there is no memory. */
-static struct file_op *op_at(struct disk_job *job, struct file *file, uint64_t offset)
+static bool is_aligned(const struct file *file, struct iovec span)
 {
+    return !((uintptr_t)span.iov_base % file->address_alignment) &&
+           !(span.iov_len % file->offset_alignment);
+}
+
+static struct iovec *last_span(const struct disk_job *job, const struct file_op *op)
+{
+    return &spans_in(job)[op->first_span + op->span_count - 1];
+}
+
+static bool follows(const struct iovec *last, struct iovec span)
+{
+    return (char *)last->iov_base + last->iov_len == span.iov_base;
+}
+
+/* One span that is not aligned would take direct I/O from the others. */
+static bool may_join(const struct disk_job *job, const struct file_op *op, struct iovec span)
+{
+    const struct iovec *last = last_span(job, op);
+    return op->bytes < MAX_OP_BYTES && op->span_count < IOV_MAX &&
+           (op->file->direct_fd < 0 || follows(last, span) ||
+            is_aligned(op->file, *last) == is_aligned(op->file, span));
+}
+
+/* The one that the span continues, or else a new one. NULL if there is no memory. */
+static struct file_op *op_for(struct disk_job *job, struct file *file, uint64_t offset,
+                              struct iovec span)
+{
+    if (job->spans.failed)
+        return NULL;
     struct file_op *op = job->ops.length ? &job_ops(job)[job_op_count(job) - 1] : NULL;
-    if (op && op->file == file && op->offset + op->bytes == offset && op->bytes < MAX_OP_BYTES &&
-        op->span_count < IOV_MAX)
+    if (op && op->file == file && op->offset + op->bytes == offset && may_join(job, op, span))
         return op;
     if ((op = writer_extend(&job->ops, sizeof *op)))
         *op = (struct file_op){.file = file,
                                .offset = offset,
-                               .first_span = (uint32_t)(job->spans.length / sizeof(struct iovec)),
+                               .first_span = (uint32_t)(job->spans.length / sizeof span),
                                .device = file->device,
                                .is_durable = file->is_durable};
     return op;
@@ -35,13 +62,10 @@ static struct file_op *op_at(struct disk_job *job, struct file *file, uint64_t o
 
 void job_add(struct disk_job *job, struct file *file, uint64_t offset, struct iovec span)
 {
-    for (struct file_op *op;
-         span.iov_len && !job->spans.failed && (op = op_at(job, file, offset));) {
+    for (struct file_op *op; span.iov_len && (op = op_for(job, file, offset, span));) {
         struct iovec part = {span.iov_base, MIN(span.iov_len, MAX_OP_BYTES - op->bytes)};
-        struct iovec *last =
-            op->span_count ? &spans_in(job)[op->first_span + op->span_count - 1] : NULL;
-        if (last && (char *)last->iov_base + last->iov_len == part.iov_base) {
-            last->iov_len += part.iov_len;
+        if (op->span_count && follows(last_span(job, op), part)) {
+            last_span(job, op)->iov_len += part.iov_len;
         } else {
             put_raw(&job->spans, &part, sizeof part);
             op->span_count++;
@@ -52,14 +76,14 @@ void job_add(struct disk_job *job, struct file *file, uint64_t offset, struct io
     }
 }
 
-static bool is_aligned(const struct file_op *op, const struct iovec *spans)
+static bool suits_direct(const struct disk_job *job, const struct file_op *op)
 {
-    uint64_t addresses = 0, positions = op->offset;
-    for (size_t i = 0; i < op->span_count; i++) {
-        addresses |= (uintptr_t)spans[i].iov_base;
-        positions |= spans[i].iov_len;
-    }
-    return !(addresses % op->file->address_alignment) && !(positions % op->file->offset_alignment);
+    if (op->file->direct_fd < 0 || op->offset % op->file->offset_alignment)
+        return false;
+    for (size_t i = 0; i < op->span_count; i++)
+        if (!is_aligned(op->file, spans_in(job)[op->first_span + i]))
+            return false;
+    return true;
 }
 
 bool job_seal(struct disk_job *job)
@@ -67,7 +91,7 @@ bool job_seal(struct disk_job *job)
     if (job->ops.failed || job->spans.failed)
         return false;
     for (struct file_op *op = job_ops(job); op < job_ops(job) + job_op_count(job); op++)
-        op->is_direct = op->file->direct_fd >= 0 && is_aligned(op, spans_in(job) + op->first_span);
+        op->is_direct = suits_direct(job, op);
     return true;
 }
 
