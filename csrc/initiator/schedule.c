@@ -47,6 +47,7 @@ static void account(struct outgoing_rail *rail, const struct slice *slice, int s
     const struct transfer *transfer = slice->transfer;
     uint64_t bytes = sign * slice->extent.bytes;
     load->slice_count += sign;
+    load->file_count += slice->has_file && !slice->is_own ? sign : 0;
     load->bytes += slice->is_own ? 0 : bytes;
     if (slice->is_own) {
         load->own_bytes[transfer->priority] += bytes;
@@ -120,6 +121,7 @@ static void cut_and_assign(const struct route *route, struct transfer *transfer,
     struct slice cut = {.transfer = transfer,
                         .attempts = rest->attempts,
                         .is_held_back = stripe->is_held_back,
+                        .has_file = route_has_file(route),
                         .is_in_file = location_is_file(&route->local),
                         .is_own = stripe->is_own,
                         .is_on_device = route->local.kind != PYXFER_HOST_MEMORY};

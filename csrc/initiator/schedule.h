@@ -18,6 +18,7 @@ struct slice {
     uint64_t rail_id;
     unsigned attempts, times_overtaken;
     bool is_held_back; /* for a higher priority */
+    bool has_file;     /* at either end */
     bool is_in_file;   /* on our side */
     bool is_own;       /* see rail/file.h */
     bool is_on_device, needs_flush, needs_local_flush;

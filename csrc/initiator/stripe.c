@@ -132,6 +132,32 @@ static struct stripe choose_own(const struct route *route, const struct transfer
     return stripe;
 }
 
+/* Slices on a rail are answered in order, so memory would wait for a disk. Hence files leave a
+ * link's first lane free, and if the only link has no other, memory takes the small lane. Gives the
+ * rail to consider in place of the route's `i`th, or NULL. NICs have too few lanes to spare one. */
+static struct outgoing_rail *keep_apart(const struct route *route, size_t i, struct path_set *paths,
+                                        int64_t now)
+{
+    struct outgoing_rail *rail = route->rails[i];
+    bool has_file = route_has_file(route);
+    if ((!has_file && !rail->load.file_count) || rail_transport(&rail->rail)->one_sided)
+        return rail;
+    unsigned lane = rail->rail.lane;
+    if (has_file) {
+        const struct rail *next = i + 1 < route->rail_count ? &route->rails[i + 1]->rail : NULL;
+        return !lane && next && next->lane && !rail_has_failed(next) ? NULL : rail;
+    }
+    if (lane)
+        return i >= lane && !route->rails[i - lane]->rail.lane ? NULL : rail;
+    if (route->link_count > 1)
+        return rail;
+    struct outgoing_rail *small = small_lane_use(paths, route, rail, now);
+    if (small)
+        window_of(small);
+    const struct candidate *coming = paths_small_lane(paths);
+    return small || (coming->state == PATH_PROBING && path_is_on_first_try(coming)) ? small : rail;
+}
+
 struct stripe stripe_choose(const struct route *route, const struct transfer *transfer, int64_t now)
 {
     if (is_own(route, transfer))
@@ -141,8 +167,10 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
         priority_divisor(&transfer->peer->initiator->priorities, transfer->priority, now);
     struct stripe stripe = {.is_held_back = divisor > 1};
     for (size_t i = 0; survey.fastest && i < route->rail_count; i++) {
-        struct outgoing_rail *rail = route->rails[i];
-        if (rail_has_failed(&rail->rail) || (stripe.rail && !is_better(rail, stripe.rail)))
+        if (rail_has_failed(&route->rails[i]->rail))
+            continue;
+        struct outgoing_rail *rail = keep_apart(route, i, &transfer->session->paths, now);
+        if (!rail || (stripe.rail && !is_better(rail, stripe.rail)))
             continue;
         uint64_t whole = allowance(route, rail, &survey);
         uint64_t allowed = MAX(whole / divisor, SMALLEST_SLICE);
@@ -158,14 +186,15 @@ struct stripe stripe_choose(const struct route *route, const struct transfer *tr
                                 ? SMALL_BYTES
                                 : MAX(MIN(whole / SLICES_PER_WINDOW, allowed), SMALLEST_SLICE);
     }
-    if (stripe.rail && stripe.rail->load.bulk_count && transfer_is_small(transfer)) {
+    if (stripe.rail && stripe.rail->load.bulk_count && transfer_is_small(transfer) &&
+        !route_has_file(route)) {
         struct outgoing_rail *lane =
             small_lane_use(&transfer->session->paths, route, survey.fastest, now);
         if (lane && has_room(&lane->load, transfer, window_of(lane)->bytes, false))
             stripe.rail = lane;
     }
     /* A cut at any other byte would leave the next slice unfit for direct I/O. */
-    if (location_is_file(&route->local) || location_is_file(&route->remote))
+    if (route_has_file(route))
         stripe.most_bytes -= stripe.most_bytes % DISK_BLOCK;
     if (stripe.rail)
         stripe.most_pieces = most_pieces(rail_transport(&stripe.rail->rail), stripe.most_bytes);

@@ -12,6 +12,11 @@ static inline bool transfer_is_small(const struct transfer *transfer)
     return transfer->batch.bytes <= SMALL_BYTES && transfer->priority != PRIORITY_LOW;
 }
 
+static inline bool route_has_file(const struct route *route)
+{
+    return location_is_file(&route->local) || location_is_file(&route->remote);
+}
+
 struct stripe {
     struct outgoing_rail *rail; /* NULL if the transfer has to wait for room */
     uint64_t most_bytes;
