@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from files.disks import aligned, content, file_system, frozen, loop_device, make_file
+from gpu.gpus import copied
 
 import pyxfer
 from harness import KIB, MIB, SETTLE, eventually, pattern
@@ -132,6 +133,17 @@ def test_a_durable_write_has_reached_the_block_device(device, moves, folder, dir
     assert np.array_equal(moves.array, want)
 
 
+def test_direct_and_buffered_writes_share_pages_of_a_block_device(device, moves):
+    """Unlike a file system, a device has no lock of its own to keep the two apart."""
+    store, load = moves(device, direct=True)
+    offsets = (np.arange(0, SIZE, 4 * KIB)[:, None] + [0, 3000]).ravel()
+    lengths = np.tile([2 * KIB, 256], SIZE // (4 * KIB))
+    want = copied(np.zeros(SIZE, np.uint8), moves.array, offsets, offsets, lengths)
+    store(offsets, offsets, lengths).wait()
+    load().wait()
+    assert np.array_equal(moves.array, want)
+
+
 @pytest.fixture
 def failing_device(mounted):
     """It has no room behind it until the filler is deleted."""
@@ -150,9 +162,11 @@ def test_a_failed_sync_stands(mounted, failing_device, moves):
         store(0, 0, 1).wait()
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_no_worker_waits_for_a_disk_that_hangs(mounted, make_engine, transport, folder, direct):
-    owner, writer, other = (make_engine(workers=1, peer_timeout=5) for _ in range(3))
+@pytest.mark.parametrize(("direct", "workers"), [(False, 1), (True, 1), (True, 4)])
+def test_no_worker_waits_for_a_disk_that_hangs(
+    mounted, make_engine, transport, folder, direct, workers
+):
+    owner, writer, other = (make_engine(workers=workers) for _ in range(3))
     owner.register_file(mounted / "kv", "hangs", nbytes=SIZE, direct=direct)
     owner.register_file(folder / "kv", "file", nbytes=SIZE)
     owner.register(aligned(SIZE), "memory")
@@ -160,7 +174,8 @@ def test_no_worker_waits_for_a_disk_that_hangs(mounted, make_engine, transport, 
     with frozen(mounted):
         transfer = peer.write(source, peer.region("hangs"), timeout=100)
         assert not transfer.wait(SETTLE)
-        peer.ping().wait()
+        for nbytes in 1, SIZE:
+            peer.write(source, peer.region("memory"), 0, 0, nbytes, timeout=20).wait()
         second, memory = other.connect(owner.address), other.register(aligned(SIZE))
         for name in "memory", "file":
             second.write(memory, second.region(name)).wait()
@@ -177,6 +192,7 @@ def test_a_fence_waits_for_the_disk_and_drops_what_is_queued(mounted, engine, ow
             transfer = peer.write(source, peer.region("kv"))
             eventually(lambda: hanging_threads() > 0)
             fence = pool.submit(file.unregister)
+            eventually(lambda: all(one["name"] != "kv" for one in owner.stats()["regions"]))
             time.sleep(SETTLE)
             assert not fence.done()
         fence.result()

@@ -351,6 +351,6 @@ class TestRegistering:
 
         child = make_child()
         child.call(run)
-        before = child.descriptors(), child.threads()
+        descriptors, threads = child.descriptors(), child.threads()
         child.call(run)
-        eventually(lambda: (child.descriptors(), child.threads()) <= before)
+        eventually(lambda: child.descriptors() <= descriptors and child.threads() <= threads)
