@@ -17,7 +17,7 @@ from pyxfer._native import lib, unsigned
 from pyxfer._notifications import Notification
 from pyxfer._options import RequestId
 from pyxfer._peer import Peer
-from pyxfer._region import Access, Region, register
+from pyxfer._region import Access, Region, register, register_file
 from pyxfer._transfer import Arrival, expect
 
 if TYPE_CHECKING:
@@ -123,6 +123,25 @@ class Engine:
         """Register a range of host or GPU memory, and keep `owner` alive until `unregister`."""
         address, nbytes = unsigned(address, "address"), unsigned(nbytes, "nbytes")
         return register(self, address, nbytes, name, access, False, owner, overlap)
+
+    def register_file(
+        self,
+        path: str | bytes | os.PathLike[Any] | int,
+        name: str | None = None,
+        *,
+        nbytes: int | None = None,
+        access: Access | None = None,
+        direct: bool = False,
+        durable: bool = False,
+    ) -> Region:
+        """Register a file or a block device, by its path or by a descriptor, which is duplicated.
+
+        nbytes: the region's size; by default the file's. A path is created and grown to it, unless
+            `access` is "read". A descriptor's file grows as it is written. None is ever cut short.
+        direct: aligned pieces go past the page cache.
+        durable: a write succeeds only once it would outlast a power loss.
+        """
+        return register_file(self, path, name, nbytes, access, direct, durable)
 
     def connect(self, target: str, *, timeout: float | None = None, wait: bool = True) -> Peer:
         """Connect to an engine by its address, or by its name if there is a metadata store.

@@ -113,7 +113,7 @@ pyxfer_status call_describe_region(const struct region *region, const struct loc
                                .address = region->address,
                                .length = region->length,
                                .access = region->access,
-                               .memory = location->kind};
+                               .memory = location_memory(location)};
     text_copy(ours.name, sizeof ours.name, region->name);
     return call_write_struct(info, &ours, sizeof ours);
 }

@@ -18,6 +18,7 @@ struct context {
     struct log log;
     struct secret secret;
     struct devices *devices;
+    struct disk *disk;
     uint64_t generation;
     char name[NAME_SIZE], address[MAX_ADDRESS_TEXT];
     char local_address[MAX_ADDRESS_TEXT];         /* where this process reaches it */

@@ -1,6 +1,7 @@
 /* It holds one lock at a time, and briefly, so that it holds up no transfer. */
 #include "engine/report.h"
 
+#include "memory/file/disk.h"
 #include "session/report.h"
 
 pyxfer_counters report_counters(struct pyxfer_engine *engine)
@@ -57,7 +58,9 @@ static void write_region(const struct context *context, const struct region *reg
         const char *route = region->local.location.kind == PYXFER_HOST_MEMORY
                                 ? "copied in place"
                                 : "staged through pinned host memory";
-        if (transport->ops->explain)
+        if (region->local.file)
+            route = transport->ops->carries_device ? NULL : "staged through host memory";
+        else if (transport->ops->explain)
             route = transport->ops->explain(transport, &region->local);
         if (route)
             json_text(json, transport_name(index), route);
@@ -106,6 +109,7 @@ pyxfer_status report_engine(struct pyxfer_engine *engine, struct json *json, str
     json_end_array(json);
     write_regions(context, json);
     devices_report(context->devices, json);
+    disk_report(context->disk, json);
     json_end_object(json);
     context_end_call(context);
     return PYXFER_OK;

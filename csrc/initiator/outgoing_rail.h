@@ -10,9 +10,11 @@
 struct rail_load {
     struct list queued, streamed, posted; /* not begun, in the stream, and with the NIC */
     unsigned slice_count, bulk_count;
+    unsigned own_count, file_count; /* see rail/file.h; and the others with a file at either end */
     uint64_t bytes;
     uint64_t bulk_bytes[PRIORITIES], small_bytes[PRIORITIES];
-    struct window window; /* from its first use */
+    uint64_t own_bytes[PRIORITIES]; /* they take none of the link, and count only here */
+    struct window window;           /* from its first use */
     uint64_t last_turn;
 };
 

@@ -23,7 +23,9 @@ struct rail_summary {
 
 static inline const char *memory_kind_name(const struct location *location)
 {
-    return location->kind == PYXFER_HOST_MEMORY ? "host" : "cuda";
+    return location_is_file(location)             ? "file"
+           : location->kind == PYXFER_HOST_MEMORY ? "host"
+                                                  : "cuda";
 }
 
 /* Writes the members of a peer's object, bar its routes and rails. */

@@ -37,7 +37,8 @@ def _key(request: RequestId) -> RequestId:
 class KVCache:
     """One rank's paged KV cache, registered with an engine and described to its peers.
 
-    layers: for each layer one tensor, or the pair (K, V). Any strided view will do.
+    layers: for each layer one tensor, or the pair (K, V). Any strided view will do, and so
+        will `Region.layers` of a file.
     axes: the names of a tensor's axes, in order, out of `page`, `token`, `head`, `dim` and `kv`.
     first_head: the model-wide number of this rank's first KV head.
     first_layer: for a pipeline stage, the model-wide number of its first layer.
@@ -61,6 +62,15 @@ class KVCache:
         if first_layer is not None:
             first_layer = unsigned(first_layer, "first_layer", 32)
         tensors = _layout.describe_layers(layers, names)
+        every = [one for layer in tensors for one in layer]
+        in_files = [one for one in every if isinstance(one.owner, Region)]
+        in_memory = [one for one in every if not isinstance(one.owner, Region)]
+        files = list(dict.fromkeys(one.owner for one in in_files))
+        for file in files:
+            if file._engine is not engine or file._key not in engine._core.owners:
+                raise InvalidError(f"{file!r} is not registered with this engine")
+            if access is not None and file.access != str(access).strip().lower():
+                raise InvalidError(f"access is {access!r}, but the cache lies in {file!r}")
         self._engine, self._name = engine, name
         self._regions: list[Region] = []  # the last holds the layout
         self._links: weakref.WeakKeyDictionary[Peer | KVCache, Link] = weakref.WeakKeyDictionary()
@@ -70,13 +80,16 @@ class KVCache:
         self._lock = threading.Lock()  # for the arrivals
         self._closed = False
         try:
-            positions = self._register([one for layer in tensors for one in layer], access, overlap)
+            positions = self._register(in_memory, access, overlap) | {
+                one.address: (one.owner._key, one.address - one.owner.address) for one in in_files
+            }
             layout = _layout.build(tensors, names, first_head, positions)
             self._layout = layout._replace(first_layer=first_layer)
             self._own_plan = Plan(self._layout, self._layout)
             if len(record := self._layout.encode(overlap)) > _layout.MAX_RECORD:
                 raise LimitError(f"{len(tensors)} layers are too many to describe in 4 MiB")
             self._regions.append(engine.register(record, name=name))
+            self._regions[:0] = files  # last, so that a refusal leaves them registered
         except BaseException:
             self.close()
             raise

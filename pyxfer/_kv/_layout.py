@@ -102,10 +102,14 @@ def parse_axes(axes: str) -> list[str]:
     return names
 
 
+def _tensors(layer: Any) -> Iterable[Any]:
+    return layer if isinstance(layer, tuple | list) and not isinstance(layer, Memory) else [layer]
+
+
 def describe_layers(layers: Iterable[Any], axes: list[str]) -> list[list[Memory]]:
     """Return each layer's tensors: one, or K and V."""
     described = [
-        [describe(tensor) for tensor in (layer if isinstance(layer, tuple | list) else [layer])]
+        [one if isinstance(one, Memory) else describe(one) for one in _tensors(layer)]
         for layer in layers
     ]
     if not described or not all(described):
