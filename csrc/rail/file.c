@@ -100,7 +100,8 @@ static const struct memory *hold_target(struct gpu_payload *payload,
     struct file_payload *file = &payload->file;
     enum region_use use = writes ? REMOTE_WRITE : REMOTE_READ;
     uint64_t key = CONTAINER_OF(remote, struct region, remote)->key;
-    struct region *region = context_find_region(file->rail->context, key, 0, use);
+    struct region *region =
+        context_find_region(file->rail->context, &(struct region_query){.key = key});
     if (!region || !region_permits(region, use) || region->length != remote->length ||
         memcmp(&region->local.location, &remote->location, sizeof remote->location) != 0 ||
         !use_count_acquire(&region->users)) {
