@@ -25,7 +25,7 @@ def move(side, operation, at, files):
 
 
 def test_pages_go_to_open_files_and_back(store, tmp_path, stack):
-    agent, files = store.agent, [stack.enter_context(open(tmp_path / n, "w+b")) for n in "abc"]
+    agent, files = store.agent, [stack.enter_context((tmp_path / n).open("w+b")) for n in "abc"]
     agent.register_memory([(PAGE, 2 * PAGE, file.fileno(), "label") for file in files], "FILE")
     rows = np.array([(PAGE, PAGE, file.fileno(), PAGE, 2) for file in files])
     slots = agent.prep_xfer_dlist("store", rows, "FILE")

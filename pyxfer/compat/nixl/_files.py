@@ -27,7 +27,7 @@ def opened(device: int, text: bytes) -> Iterator[int]:
     if not (named := _split(text)):
         yield min(device, 2**31 - 1)  # a larger one is as invalid
         return
-    fd = os.open(named[1], named[0], 0o644)
+    fd = os.open(os.fsdecode(named[1]), named[0], 0o644)
     try:
         yield fd
     finally:
