@@ -8,20 +8,20 @@ from pyxfer._native import ffi
 from pyxfer._view import Memory, packed_strides
 
 
-def _is_instance(source: object, module: str, kind: str) -> bool:
+def is_instance(source: object, module: str, kind: str) -> bool:
     """Imports nothing: whoever holds such an object has imported its module."""
     return isinstance(source, getattr(sys.modules.get(module), kind, ()))
 
 
 def is_tensor(source: object) -> bool:
-    return _is_instance(source, "torch", "Tensor")
+    return is_instance(source, "torch", "Tensor")
 
 
 def describe(source: Any) -> Memory:
     """Describe a torch tensor, a NumPy or CUDA array, a buffer or a DLPack producer."""
     if is_tensor(source):
         return _of_tensor(source)
-    if _is_instance(source, "numpy", "ndarray"):
+    if is_instance(source, "numpy", "ndarray"):
         return _of_array(source, source.__array_interface__, source.dtype)
     if interface := getattr(source, "__cuda_array_interface__", None):
         import numpy

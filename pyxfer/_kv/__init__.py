@@ -18,7 +18,7 @@ from pyxfer._options import RequestId, request_id
 from pyxfer._region import Access, Region, register
 from pyxfer._submit import READ, WRITE
 from pyxfer._transfer import Arrival, expect
-from pyxfer._view import Memory
+from pyxfer._view import Memory, spans
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -85,16 +85,9 @@ class KVCache:
         self, tensors: list[Memory], access: Access | None, overlap: bool
     ) -> dict[int, tuple[int, int]]:
         """Give tensors that interleave one region. Return key and offset by a tensor's address."""
-        groups: list[tuple[range, list[Memory]]] = []
-        for tensor in sorted(tensors, key=lambda tensor: tensor.address):
-            span, members = _layout.extent(tensor), list[Memory]()
-            if groups and span.start < groups[-1][0].stop:
-                earlier, members = groups.pop()
-                span = range(earlier.start, max(earlier.stop, span.stop))
-            members.append(tensor)
-            groups.append((span, members))
         positions: dict[int, tuple[int, int]] = {}
-        for span, members in groups:
+        for span, numbers in spans(tensors):
+            members = [tensors[number] for number in numbers]
             read_only, owner = any(tensor.read_only for tensor in members), members[0].owner
             region = register(
                 self._engine, span.start, len(span), None, access, read_only, owner, overlap

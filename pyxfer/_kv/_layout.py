@@ -117,27 +117,12 @@ def describe_layers(layers: Iterable[Any], axes: list[str]) -> list[list[Memory]
                     f"layer {index} has a tensor of shape {tensor.shape}, but must have one "
                     f"nonzero size for each of the axes `{' '.join(axes)}`"
                 )
-            if _repeats_or_reverses(tensor):
+            if tensor.repeats or tensor.extent.start < tensor.address:
                 raise InvalidError(
                     f"layer {index} has a tensor that is reversed, broadcast or overlaps itself: "
                     f"its shape is {tensor.shape}, and its strides in bytes are {tensor.strides}"
                 )
     return described
-
-
-def _repeats_or_reverses(tensor: Memory) -> bool:
-    reach = tensor.itemsize
-    for stride, size in sorted(zip(tensor.strides, tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-def extent(tensor: Memory) -> range:
-    """The addresses from a tensor's first byte to its last."""
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
-    return range(tensor.address, tensor.address + reach + tensor.itemsize)
 
 
 def build(
