@@ -42,9 +42,12 @@ def test_a_real_models_tokens_match_on_a_gpu(transport):
     run(ROOT / "examples/disaggregated_llm.py", "--device", "cuda", transport=transport)
 
 
+@pytest.mark.timeout(600)
 def test_weights_reach_every_worker():
     printed = run(ROOT / "examples/weight_sync.py", "--workers", "2", "--steps", "2")
     assert printed.count("2 of 2 answer as the trainer does") == 2
+    changes = [float(change) for change in re.findall(r"moved the logits by (.*?);", printed)]
+    assert len(changes) == 2 and min(changes) > 0.05  # so an older version would not have matched
 
 
 def test_a_service_outlives_its_clients_and_its_worker(transport):

@@ -12,6 +12,7 @@ import contextlib
 import json
 import struct
 import threading
+import time
 import zlib
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,7 @@ class Link:
 
     def __init__(self, peer: Peer, patience: float) -> None:
         self.peer, self.patience = peer, patience
+        self.round_trip = patience  # the quickest read so far
         flags = lib.PYXFER_UNCOUNTED | lib.PYXFER_ALLOW_UNREGISTERED
         self.submitter = Submitter(peer._engine, peer._connection, flags)
 
@@ -82,7 +84,9 @@ class Link:
     async def read(self, key: int, offset: int, size: int, timeout: float = ENDLESS) -> bytes:
         memory = ffi.new("char[]", size)
         piece = 0, int(ffi.cast("uintptr_t", memory)), key, offset, size
+        started = time.monotonic()
         await self.submitter.submit(READ, piece, {"timeout": timeout})
+        self.round_trip = min(self.round_trip, time.monotonic() - started)
         return bytes(ffi.buffer(memory))
 
     async def write(self, data: bytes, key: int, offset: int, options: Options) -> None:

@@ -6,7 +6,7 @@ tensor with fewer gets more of size 1.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,13 @@ def repeat(counts: Numbers) -> tuple[Numbers, Numbers]:
     """Each position as often as its count says, and which of those times it is."""
     positions = np.repeat(np.arange(len(counts)), counts)
     return positions, np.arange(len(positions)) - (np.cumsum(counts) - counts)[positions]
+
+
+def runs(*keys: NDArray[Any]) -> Iterator[Numbers]:
+    """The positions that have equal keys, in the order of the first key and then the others."""
+    if len(order := np.lexsort(keys[::-1])):
+        changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+        yield from np.split(order, np.flatnonzero(changes) + 1)
 
 
 def split(boxes: Boxes, itemsizes: Numbers, most: int) -> Boxes:
@@ -115,10 +122,10 @@ def share(
     found = join([found.take(~is_shared), split(shared, itemsizes, max(most, 4096))])
 
     holders, nbytes = _holders(found, holdings), found.nbytes(itemsizes)
-    counts, turn = holders.sum(axis=0), np.zeros(len(nbytes), np.int64)
-    for count in np.unique(counts):  # each holder gets an equal run of the bytes
-        some = nbytes[which := counts == count]
-        turn[which] = (np.cumsum(some) - some / 2) * count // some.sum()
+    turn = np.zeros(len(nbytes), np.int64)
+    for run in runs(*np.packbits(holders, axis=0)):  # equal parts for ranks that hold the same
+        some, count = nbytes[run], holders[:, run[0]].sum()
+        turn[run] = (np.cumsum(some) - some / 2) * count // some.sum()
     shares = []
     for holds in holders:
         shares.append(found.take(holds & (turn == 0)))

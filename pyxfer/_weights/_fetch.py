@@ -16,7 +16,7 @@ from pyxfer._weights._board import Link, Record, Watch
 from pyxfer._weights._boxes import Boxes
 from pyxfer._weights._intake import SILENCE, Intake
 from pyxfer._weights._layout import Layout, Match
-from pyxfer._weights._rank import LARGEST_CHUNK, Rank
+from pyxfer._weights._rank import Rank
 from pyxfer._weights._route import Route
 from pyxfer._weights._work import Group, error_of
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _PAUSE = 0.05  # seconds between looks at replicas that are being updated
 _ROUNDS_OF_FAILURE = 3
+_CHUNKS = 8  # when a source fails, those that it had a part in are read again
 
 
 class _Source(NamedTuple):
@@ -58,7 +59,7 @@ class Fetch(Intake):
     async def _fill(self) -> int:
         await self.wait_for_gpus()
         self.waits_for, links = "the peers", self._links
-        self._boxes = self.rank.chunks(min(8 * self.rank.chunk_size(True), LARGEST_CHUNK))
+        self._boxes = self.rank.chunks(self.rank.chunk_size(_CHUNKS))
         while True:
             async with Group() as group:
                 looks = [group.start(self._look(link)) for link in links]

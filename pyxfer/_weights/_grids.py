@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyxfer._weights._boxes import Numbers, repeat
+from pyxfer._weights._boxes import Numbers, repeat, runs
 
 _FEW_PIECES = 64  # a field for each of so many costs less than another transfer
 
@@ -62,13 +62,6 @@ def packed_like(strides: Numbers, shape: Numbers, itemsizes: Numbers) -> Numbers
     sizes, packed = np.take_along_axis(shape, order, axis=1), np.empty_like(shape)
     np.put_along_axis(packed, order, sizes.cumprod(axis=1) // sizes * itemsizes[:, None], axis=1)
     return packed
-
-
-def runs(*keys: Numbers) -> Iterator[Numbers]:
-    """The positions that have equal keys, in the order of the first key and then the others."""
-    if len(order := np.lexsort(keys[::-1])):
-        changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
-        yield from np.split(order, np.flatnonzero(changes) + 1)
 
 
 def grids(blocks: Blocks, groups: Numbers) -> Iterator[tuple[int, Numbers, int]]:

@@ -36,6 +36,7 @@ class Intake(Work):
         self.target = rank.destination(is_staged)
         super().__init__(rank.engine, timeout, self.target.gpus)
         self.waits_for = "the GPU's earlier work"
+        self.is_relayed = False
         self.slots = Slots(rank.buffers[0])
 
     async def in_time(self, group: Group, filling: Any, what: str) -> Any:
@@ -75,7 +76,7 @@ class Intake(Work):
     ) -> None:
         """Read chunks as the watched record shows them to be `ready`, which raises if the peer's
         memory may have changed. A chunk is gained only if that passes after it was read."""
-        mover = Mover(self, self.slots, route, watch.link.peer, READ, priority)
+        mover = Mover(self, self.slots, route, watch.link, READ, priority, self.is_relayed)
         waiting, reading = set(wanted), dict[Future, int]()
         async with Group() as group:
             while waiting or reading:

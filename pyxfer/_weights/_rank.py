@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A replica that relays lags a chunk behind the one before it, so those chunks are small.
-_RELAYED_CHUNKS, _LEAST_CHUNK, LARGEST_CHUNK = 64, 128 << 10, 128 << 20
+_LEAST_CHUNK, _LARGEST_CHUNK = 128 << 10, 512 << 20
 
 
 class Cache:
@@ -198,7 +197,7 @@ class Rank:
 
     def _copy_opaque(self, shadow: Placement, live: Placement) -> None:
         """Only the engine can reach those."""
-        boxes = self.chunks(LARGEST_CHUNK)
+        boxes = self.chunks(self.chunk_size(1))
         boxes, same = boxes.take(live.is_opaque[boxes.tensor]), np.arange(len(live.views))
         route = Route(
             boxes, self.layout, shadow, same, Remote(self.layout, live.addresses), same, 0
@@ -209,9 +208,9 @@ class Rank:
                 with Submitter(self.engine, peer._connection).submit(WRITE, batch):
                     pass
 
-    def chunk_size(self, is_relayed: bool) -> int:
-        size = max(self.layout.nbytes // _RELAYED_CHUNKS, _LEAST_CHUNK)
-        return min(size, LARGEST_CHUNK) if is_relayed else LARGEST_CHUNK
+    def chunk_size(self, count: int) -> int:
+        """For about `count` chunks, or more if those would be too large."""
+        return min(max(self.layout.nbytes // count, _LEAST_CHUNK), _LARGEST_CHUNK)
 
     def chunks(self, size: int) -> Boxes:
         layout = self.layout

@@ -17,9 +17,9 @@ from pyxfer._errors import ClosedError, Error, RevokedError, StaleError
 from pyxfer._transfer import expect
 from pyxfer._weights import _boxes
 from pyxfer._weights._board import Link, Record, Watch, whereabouts
-from pyxfer._weights._boxes import Boxes
+from pyxfer._weights._boxes import Boxes, runs
 from pyxfer._weights._desk import Desk, Tray
-from pyxfer._weights._grids import Blocks, runs
+from pyxfer._weights._grids import Blocks
 from pyxfer._weights._intake import SILENCE, Intake, chunk_set, chunk_text
 from pyxfer._weights._rank import Rank
 from pyxfer._weights._route import Route
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # How long to wait for more senders to share the work, when those that have come hold everything:
 _UNKNOWN_SENDERS, _KNOWN_SENDERS = 0.2, 1.0
+_RELAYED_CHUNKS = 64  # a replica lags one behind the replica that it follows
 LINGER = 1.0  # at least so long, for the senders and the next replica to finish with this one
 
 
@@ -67,7 +68,6 @@ class Receive(Intake):
         cards = reception.tray.cards(reception.attempt) if reception.attempt else []
         self._senders = len({sender for _, sender, _ in cards})  # last time, late ones included
         self._have: set[int] = set()
-        self._is_relayed = False
 
     def begin(self) -> None:
         assert self.target.record
@@ -109,13 +109,11 @@ class Receive(Intake):
         self.waits_for = "a sender"
         await desk.news.wait()
         started, terms = time.monotonic(), next(iter(desk.offers.values())).terms
-        self._is_relayed, self._size = (
-            terms["is_relayed"],
-            self.rank.chunk_size(terms["is_relayed"]),
-        )
+        self.is_relayed = terms["is_relayed"]
+        self._size = self.rank.chunk_size(_RELAYED_CHUNKS if self.is_relayed else 1)
         self._boxes = self.rank.chunks(self._size)
         self._chunks: set[int] = set(np.unique(self._boxes.chunk).tolist())
-        if self._is_relayed:
+        if self.is_relayed:
             self.rank.progress.post(size=self._size)
         await self._follow(terms["before"], terms["priority"])
         if self._have < self._chunks:
@@ -126,7 +124,7 @@ class Receive(Intake):
     def _gain(self, chunks: set[int]) -> None:
         self._have |= chunks
         self.waits_for = f"{len(self._chunks - self._have)} of its {len(self._chunks)} parts"
-        if self._is_relayed:
+        if self.is_relayed:
             self.rank.progress.post(have=chunk_text(self._have))
 
     async def _follow(self, before: list[list[Any]], priority: Any) -> None:

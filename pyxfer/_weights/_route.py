@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,8 +18,8 @@ from pyxfer._events import in_thread
 from pyxfer._memory import is_tensor
 from pyxfer._submit import WRITE, Batch, Submitter, grid_batch
 from pyxfer._weights import _boxes, _placement
-from pyxfer._weights._boxes import Boxes, Numbers
-from pyxfer._weights._grids import Blocks, Side, grids, packed_like, runs
+from pyxfer._weights._boxes import Boxes, Numbers, runs
+from pyxfer._weights._grids import Blocks, Side, grids, packed_like
 from pyxfer._weights._layout import Layout
 from pyxfer._weights._placement import Placement, locate
 from pyxfer._weights._work import ENDLESS, Group, Work
@@ -26,10 +27,11 @@ from pyxfer._weights._work import ENDLESS, Group, Work
 if TYPE_CHECKING:
     from pyxfer._engine import Engine
     from pyxfer._options import Options, Priority
-    from pyxfer._peer import Peer
     from pyxfer._region import Region
+    from pyxfer._weights._board import Link
 
-_CHUNKS_AT_A_TIME = 4  # with more, what goes through the buffer would queue behind later chunks
+_MOST_CHUNKS = 4  # under way to one peer
+_TRIPS_OF_A_REQUEST = 4  # to ask, to name the destination, to write and to commit
 _SLOTS_FOR_A_PEER = 2  # one is filled while the other is sent. A frozen peer holds no more
 _MOST_SLOTS, _LEAST_SLOT = 32, 1 << 20
 _ALIGNMENT = 16
@@ -233,37 +235,45 @@ async def _synchronize(work: Work, gpu: Any) -> None:
 
 
 class Mover:
-    """Moves a route's chunks for one update, a few at a time and in the order that they are asked
-    for."""
+    """Moves a route's chunks for one update, in the order that they are asked for.
+
+    Transfers to one peer share its link, so those that start together end together. That would
+    hold a pipeline up. Chunks that are relayed therefore go one at a time, unless the round trips
+    between them are long enough to matter.
+    """
 
     def __init__(
         self,
         work: Work,
         slots: Slots,
         route: Route,
-        peer: Peer,
+        link: Link,
         direction: int,
         priority: Priority | None,
+        is_relayed: bool,
     ) -> None:
-        self._work, self._slots, self._route = work, slots, route
+        self._work, self._slots, self._route, self._link = work, slots, route, link
         self._direction, self._priority = direction, priority
-        self._submitter = Submitter(peer._engine, peer._connection)
-        self._chunks = asyncio.Semaphore(_CHUNKS_AT_A_TIME)
+        self._submitter = Submitter(work.engine, link.peer._connection)
+        self._at_a_time = _MOST_CHUNKS if not is_relayed else 2 if route.loads else 1
+        self._chunks = asyncio.Semaphore(self._at_a_time)
         self._loads = asyncio.Semaphore(_SLOTS_FOR_A_PEER)
 
     async def move(self, chunk: int, request: str | None = None) -> None:
         options: Options = {"timeout": ENDLESS, "request": request, "priority": self._priority}
         batches, loads = self._route.batches.get(chunk, []), self._route.loads.get(chunk, [])
-        async with self._chunks:
-            if len(batches) == 1 and not loads:
-                return await self._transfer(batches[0], options)
-            async with Group() as group:
-                for batch in batches:
-                    group.start(self._transfer(batch, options))
-                queue = iter(loads)
-                for _ in loads[:_SLOTS_FOR_A_PEER]:
-                    group.start(self._carry(queue, options))
-                await group.finish()
+        async with self._chunks, Group() as group:
+            started, queue = time.monotonic(), iter(loads)
+            for batch in batches:
+                group.start(self._transfer(batch, options))
+            for _ in loads[:_SLOTS_FOR_A_PEER]:
+                group.start(self._carry(queue, options))
+            await group.finish()
+            idle = self._link.round_trip * (_TRIPS_OF_A_REQUEST if request else 1)
+            share = 1 / 6 if self._at_a_time == 1 else 1 - 1 / self._at_a_time
+            if self._at_a_time < _MOST_CHUNKS and idle > share * (time.monotonic() - started):
+                self._at_a_time += 1
+                self._chunks.release()
 
     async def _transfer(self, batch: Batch, options: Options) -> None:
         transfer = self._submitter.submit(self._direction, batch, options)

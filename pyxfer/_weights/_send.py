@@ -265,7 +265,7 @@ class _Delivery:
                 knocking.cancel()
                 offering = group.start(self._offer(record, now["visits"][visit]))
             if not pushing and visit in now["orders"]:
-                pushing = group.start(self._push(now))
+                pushing = group.start(self._push(now, offer.terms["is_relayed"]))
             await watch.next()
         else:
             self._is_present, ended = False, watch.record["ended"]
@@ -286,7 +286,7 @@ class _Delivery:
                 record, buffer, 0, {"request": self._visit + 1, "timeout": ENDLESS}
             )
 
-    async def _push(self, update: Record) -> None:
+    async def _push(self, update: Record, is_relayed: bool) -> None:
         send, rank, orders = self._send, self._rank, update["orders"][str(self._visit)]
         if not orders[2]:
             return
@@ -298,7 +298,7 @@ class _Delivery:
             slot = send.buffer.slot_size
             route = Route(boxes, rank.layout, send.placement, here, remote, there, slot)
             rank.cache.keep(key, route)
-        mover = Mover(send, send.slots, route, self.link.peer, WRITE, send.priority)
+        mover = Mover(send, send.slots, route, self.link, WRITE, send.priority, is_relayed)
 
         async def push(chunk: int) -> None:
             # The update has ended there, or tensors overlap and it has had those bytes already.
