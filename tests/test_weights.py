@@ -185,7 +185,7 @@ def test_a_staged_version_is_served_only_after_commit(make):
     assert newcomer.version == 1 and newcomer.commit() == 2 and same(newcomer.state, model(1))
 
 
-def test_replicas_relay_so_the_trainer_sends_once(make, transport):
+def test_replicas_relay_so_the_trainer_sends_once(make, transport, caplog):
     trainer, replicas = (
         make(model(1, w=(1024, 1024))),
         [make(model(2, w=(1024, 1024))) for _ in "12345"],
@@ -196,6 +196,8 @@ def test_replicas_relay_so_the_trainer_sends_once(make, transport):
     for arrival, replica in zip(arrivals, replicas, strict=True):
         assert arrival.wait() and same(replica.state, trainer.state)
         assert replica.engine.stats()["counters"]["bytes_sent"] < 5 * MIB
+    assert not any(one.engine.stats()["counters"]["errors"] for one in [trainer, *replicas])
+    assert not caplog.records
 
 
 def test_a_replica_that_expects_late_holds_up_no_other(make):
@@ -288,6 +290,23 @@ def test_a_sender_that_gives_up_fails_the_arrival(make):
     with pytest.raises(pyxfer.SenderFailedError, match=half.engine.name):
         arrival.wait()
     assert replica.version == 1
+
+
+def test_an_interrupted_call_is_undone(make, monkeypatch):
+    from pyxfer._threads import Daemon
+
+    def interrupted(thread, target, start=Daemon.start):
+        if has_started:
+            start(thread, target)
+        raise KeyboardInterrupt
+
+    trainer, replica = make(model(1)), make(model(2))
+    for has_started in False, True:  # noqa: B007
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Daemon, "start", interrupted)
+            replica.expect(1)
+    update([trainer], [replica], 1)
+    assert same(trainer.state, replica.state)
 
 
 @pytest.mark.parametrize("what", ["weights", "engine"])

@@ -1,6 +1,7 @@
 """`Weights` while ranks die, freeze or change under a reader."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -200,3 +201,50 @@ def test_fetch_never_mixes_two_versions(make, updated):
     assert not newcomer.call(lambda here: here.operation.wait(SETTLE))
     newcomer.call(lambda here: here.gate.set())
     assert newcomer.holds({6: 1, 7: 3}[newcomer.call(finish)])
+
+
+def test_ranks_that_run_at_their_own_pace_never_see_a_torn_version(make_node):
+    """Two senders, three replicas and a newcomer that fetches all the while."""
+    versions = range(1, 16)
+
+    def describe(here, number):
+        here.rng, rows = np.random.default_rng(number), 256 if number < 2 else 512
+        here.state = {"w": np.zeros((rows, 1024), np.int32), "step": np.zeros((), np.int64)}
+        shards = {"w": (256 * (number == 1), (512, 1024))}
+        here.weights = pyxfer.Weights(here.engine, here.state, shards=shards, version=0)
+
+    def check(here):
+        assert all((one == here.weights.version).all() for one in here.state.values())
+
+    def train(here, addresses):
+        peers = [here.engine.connect(address) for address in addresses]
+        for version in versions:
+            for array in here.state.values():
+                array[...] = version
+            time.sleep(here.rng.exponential(0.01))
+            here.weights.send(peers, version).wait()
+
+    def serve(here, staged):
+        for version in versions:
+            time.sleep(here.rng.exponential(0.02))
+            here.weights.expect(version, staged=staged).wait()
+            assert (here.weights.commit() if staged else here.weights.version) == version
+            check(here)
+
+    def keep_fetching(here, addresses):
+        peers = [here.engine.connect(address) for address in addresses]
+        while here.weights.version != versions[-1]:
+            here.weights.fetch(peers).wait()
+            check(here)
+
+    nodes = [make_node(timeout=PATIENCE) for _ in range(6)]
+    for number, node in enumerate(nodes):
+        node.call(describe, number)
+    addresses = [node.address for node in nodes[2:5]]
+    for node in nodes[:2]:
+        node.start(train, addresses)
+    for number, node in enumerate(nodes[2:5]):
+        node.start(serve, number == 1)
+    nodes[5].start(keep_fetching, addresses)
+    for node in nodes:
+        node.result()

@@ -144,7 +144,7 @@ def assign_data(module):
 
 
 def assign_transposed(module):
-    module[1].weight.data = module[1].weight.data.t().contiguous().t()
+    module[1].weight.data = module[1].weight.data.t().contiguous().t().clone()
 
 
 def replace_parameter(module):

@@ -156,7 +156,7 @@ def open_ranks(here, seed, roles, device, settings):
 
 
 def send(here, addresses, version):
-    """Returns the bytes that were sent."""
+    """Returns each rank's statistics."""
     sendings = []
     for rank in here.trainer:
         for name, box in rank.boxes.items():
@@ -164,7 +164,7 @@ def send(here, addresses, version):
         rank.peers = getattr(rank, "peers", None) or [*map(rank.engine.connect, addresses)]
     for rank in here.trainer:
         sendings.append(rank.weights.send(rank.peers, version=version))
-    return sum(sending.wait() and sending.stats()["bytes"] for sending in sendings)
+    return [sending.wait() and sending.stats() for sending in sendings]
 
 
 def receive(here, version):
@@ -182,7 +182,10 @@ def fetch(here, addresses, version):
 
 
 def run(seed, first, second, device, settings):
-    """Two updates from `first`'s trainer to `second`'s replicas, and then a fetch from those."""
+    """Two updates from `first`'s trainer to `second`'s replicas, and then a fetch from those.
+
+    Returns the transports that the trainer used.
+    """
     first.start(open_ranks, seed, ["newcomer", "trainer"], device, settings)
     try:
         addresses = second.call(open_ranks, seed, ["replicas"], device, settings)
@@ -191,8 +194,11 @@ def run(seed, first, second, device, settings):
             second.start(receive, version)
             first.start(send, addresses, version)
             held, sent = second.result(), first.result()
-            assert sent <= held, f"seed {seed}: something was sent twice"
+            assert sum(one["bytes"] for one in sent) <= held, (
+                f"seed {seed}: something was sent twice"
+            )
         first.call(fetch, addresses, 2)
+        return {transport for one in sent for transport in one["transports"]}
     finally:
         for child in first, second:
             if not child._busy:

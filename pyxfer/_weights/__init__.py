@@ -16,7 +16,7 @@ from pyxfer._weights._rank import Rank, synchronize
 from pyxfer._weights._receive import Receive, Reception
 from pyxfer._weights._route import Buffer
 from pyxfer._weights._send import Send
-from pyxfer._weights._work import Handle, Receiving, Sending, Work
+from pyxfer._weights._work import Handle, Outgoing, Receiving, Sending, Work
 
 if TYPE_CHECKING:
     from pyxfer._engine import Engine
@@ -137,8 +137,7 @@ class Weights:
         staged = self._is_staged if staged is None else staged
         with self._lock:
             self._check_free()
-            handle = Sending()
-            handle._lacking = list
+            handle = Outgoing()
             self._start(Fetch(self._rank, peers, timeout, staged, priority), handle)
         return handle
 

@@ -16,6 +16,7 @@ Numbers = NDArray[np.int64]
 Holding = tuple[Numbers, Numbers]  # the corners of what one rank has of each tensor
 
 _CUTS_FOR_EACH_HOLDER = 8
+_ROUND_SIZE = 256
 
 
 class Boxes(NamedTuple):
@@ -80,12 +81,24 @@ def split(boxes: Boxes, itemsizes: Numbers, most: int) -> Boxes:
 
 
 def chunks(holding: Holding, itemsizes: Numbers, size: int) -> Boxes:
-    """All that a rank holds, in chunks of about `size` bytes that are numbered from 0."""
+    """All that a rank holds, in chunks of about `size` bytes.
+
+    An arrival has a bit for each unit that divides all its pieces. So tensors of odd sizes, such as
+    scalars, get chunks of their own.
+    """
     start, stop = holding
-    tensors = np.flatnonzero((stop > start).all(axis=1))
-    boxes = split(Boxes(tensors, tensors, start[tensors], stop[tensors]), itemsizes, size // 4)
-    nbytes = boxes.nbytes(itemsizes)
-    return boxes._replace(chunk=(np.cumsum(nbytes) - nbytes) // size)
+    sizes, lists, first = (stop - start).prod(axis=1) * itemsizes, [], 0
+    for is_odd in False, True:
+        tensors = np.flatnonzero((sizes > 0) & ((sizes % _ROUND_SIZE > 0) == is_odd))
+        whole = Boxes(tensors, tensors, start[tensors], stop[tensors])
+        nbytes = (boxes := split(whole, itemsizes, _rounded(size // 4))).nbytes(itemsizes)
+        lists.append(boxes._replace(chunk=first + (np.cumsum(nbytes) - nbytes) // size))
+        first = -(-int(nbytes.sum()) // size)
+    return join(lists)
+
+
+def _rounded(size: int) -> int:
+    return max(size // 4096, 1) * 4096
 
 
 def _cut_out(boxes: Boxes, holding: Holding) -> tuple[Boxes, Boxes]:
@@ -119,7 +132,7 @@ def share(
     is_shared = _holders(found, holdings).sum(axis=0) > 1
     shared = found.take(is_shared)
     most = int(shared.nbytes(itemsizes).sum()) // (_CUTS_FOR_EACH_HOLDER * len(holdings))
-    found = join([found.take(~is_shared), split(shared, itemsizes, max(most, 4096))])
+    found = join([found.take(~is_shared), split(shared, itemsizes, _rounded(most))])
 
     holders, nbytes = _holders(found, holdings), found.nbytes(itemsizes)
     turn = np.zeros(len(nbytes), np.int64)

@@ -85,9 +85,7 @@ class Fetch(Intake):
             async with Group() as group:
                 status = await Watch(link, rank.status_name, group).read()
             if not status:
-                raise NotFoundError(
-                    f"it has no Weights named {rank.status_name.partition(':')[2]!r}"
-                )
+                raise NotFoundError(f"it has no Weights named {rank.name!r}")
             layout = await rank.layout_of(link, status)
         except Error as error:
             self._note(link, error)

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from pyxfer._errors import StaleError
 from pyxfer._memory import is_tensor
 from pyxfer._weights._state_dict import is_dtensor
@@ -46,10 +48,6 @@ class _Owner:
         except RuntimeError:  # it is on the meta device now
             return True
 
-    def meets(self, other: _Owner) -> bool:
-        ours, theirs = _bytes_in_storage(self.was), _bytes_in_storage(other.was)
-        return ours.start < theirs.stop and theirs.start < ours.stop
-
     def follow(self, view: Any) -> Any:
         """Where a view of the old memory is in the new, or None if that cannot be said."""
         was, now = self.was, self.now().detach()
@@ -58,7 +56,7 @@ class _Owner:
         if view.is_set_to(was) and view.dtype == was.dtype:
             return now
         ours, theirs = _bytes_in_storage(was), _bytes_in_storage(view)
-        is_within = ours.start <= theirs.start and theirs.stop <= ours.stop
+        is_within = ours[0] <= theirs[0] and theirs[1] <= ours[1]
         if not (is_within and view.dtype == was.dtype and now.stride() == was.stride()):
             return None
         shift = now.storage_offset() - was.storage_offset()
@@ -73,10 +71,10 @@ def _mesh(tensor: Any) -> Any:
     return getattr(tensor, "device_mesh", None)
 
 
-def _bytes_in_storage(tensor: Any) -> range:
+def _bytes_in_storage(tensor: Any) -> tuple[int, int]:
     first, size = tensor.storage_offset(), tensor.element_size()
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(first * size, (first + reach + 1) * size)
+    return first * size, (first + reach + 1) * size
 
 
 def _all_objects() -> list[Any]:
@@ -134,14 +132,22 @@ class Owners:
     def followed(self) -> dict[str, Any]:
         """The state_dict as it is now, with local tensors in place of DTensors."""
         values = {name: _local(value) for name, value in self._values.items()}
-        moved = {
-            address: [owner for owner in owners if owner.has_moved()]
+        tables = {
+            address: np.array([(*_bytes_in_storage(one.was), one.has_moved()) for one in owners]).T
             for address, owners in self._by_storage.items()
+            if owners
         }
         for name, given in self._given.items():
-            if given.has_moved() or not any(map(given.meets, moved[given.address])):
+            if given.address not in tables or given.has_moved():
                 continue
-            owners = filter(given.meets, self._by_storage[given.address])
+            (starts, stops, moved), (start, stop) = (
+                tables[given.address],
+                _bytes_in_storage(given.was),
+            )
+            meets = np.flatnonzero((starts < stop) & (stops > start))
+            if not moved[meets].any():
+                continue
+            owners = (self._by_storage[given.address][number] for number in meets)
             first, *others = (owner.follow(given.was) for owner in owners)
             if first is None or not all(x is not None and x.is_set_to(first) for x in others):
                 raise StaleError(

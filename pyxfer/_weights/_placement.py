@@ -89,6 +89,7 @@ class Placement:
         return side._replace(base=side.base + self._starts[tensors])
 
     def close(self) -> None:
+        self.views = []  # an update's result may outlive this, and must not hold the memory
         unregister(self.regions)
 
 

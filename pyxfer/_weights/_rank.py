@@ -24,6 +24,7 @@ from pyxfer._weights._route import Buffer, Remote, Route
 if TYPE_CHECKING:
     from pyxfer._engine import Engine
     from pyxfer._region import Region
+    from pyxfer._view import Memory
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ class Rank:
     """
 
     def __init__(self, engine: Engine, name: str, buffer: int) -> None:
-        self.engine, self.buffer_size = engine, buffer
+        self.engine, self.name, self.buffer_size = engine, name, buffer
         self.status_name, self.progress_name = f"Weights:{name}", f"Weights+{name}"
         settings = {one["name"]: one["value"] for one in engine.stats()["settings"]}
         self.timeout: float = settings["timeout"]
@@ -93,8 +94,8 @@ class Rank:
         self.boards: list[Board] = []
 
     def open(self, values: Mapping[str, Any], shards: Mapping[str, Any], is_partial: bool) -> None:
-        self._state = _state_dict.read(values, shards, is_partial)
-        self.layout, self.mesh_size = self._state.layout, self._state.ranks
+        state = _state_dict.read(values, shards, is_partial)
+        self.layout, self._views, self._places, self.mesh_size = state
         self.owners = Owners(values)
         self._is_checked = False
         self.regions.append(record := self.engine.register(self.layout.record))
@@ -122,11 +123,12 @@ class Rank:
                 if part:
                     stack.callback(part.close)
             self.placement = self.shadow = None
+            self.owners, self._views = Owners({}), []
 
     @property
     def version(self) -> int | None:
         live = self.status.record["live"]
-        return live["version"] if live and not self.owners.have_moved() else None
+        return live["version"] if live and self.placement and not self.owners.have_moved() else None
 
     def forget(self) -> None:
         """Before any byte of the tensors changes."""
@@ -149,13 +151,13 @@ class Rank:
         if has_moved:
             self._follow()
         if not self.placement:
-            self.placement = Placement(self.engine, self.layout, self._state.views, is_public)
+            self.placement = Placement(self.engine, self.layout, self._views, is_public)
         return self.placement
 
     def _follow(self) -> None:
         values = self.owners.followed()
         try:
-            state = _state_dict.read(values, self._state.places, self.layout.is_partial)
+            state = _state_dict.read(values, self._places, self.layout.is_partial)
             if state.layout.digest != self.layout.digest:
                 raise InvalidError("their shapes, types or ties are not what they were")
         except InvalidError as error:
@@ -163,28 +165,22 @@ class Rank:
                 f"tensors have moved, and cannot be followed: {error}. Close these Weights, and "
                 "make new ones"
             ) from None
-        self._state, self.owners, self._is_checked = state, Owners(values), False
+        self._views, self.owners, self._is_checked = state.views, Owners(values), False
 
     def destination(self, is_staged: bool) -> Placement:
         """Where an update is written."""
         live = self.place(is_public=True)
-        for view, shard in zip(live.views, self.layout.shards, strict=True):
-            if self._is_checked:
-                break
-            if view.nbytes and view.read_only:
-                raise DeniedError(f"{shard.names[0]!r} is read-only, so it cannot be updated")
-            if view.nbytes and view.repeats:
-                raise InvalidError(
-                    f"{shard.names[0]!r} is broadcast or overlaps itself, so it cannot be updated"
-                )
-        self._is_checked = True
+        if not self._is_checked:
+            for view, shard in zip(live.views, self.layout.shards, strict=True):
+                _check_writable(view, shard.names[0])
+            self._is_checked = True
         if is_staged and not self.shadow:
             views = [_placement.twin(view) for view in live.views]
             self.shadow = Placement(self.engine, self.layout, views, is_public=True)
         return self.shadow if is_staged and self.shadow else live
 
     def commit(self, version: int) -> None:
-        live, shadow = self.place(is_public=True), self.shadow
+        live, shadow = self.destination(is_staged=False), self.shadow
         assert shadow
         self.forget()
         for ours, new, is_opaque in zip(live.views, shadow.views, live.is_opaque, strict=True):
@@ -228,6 +224,13 @@ class Rank:
     async def remote(self, link: Link, layout: Layout, addresses: list[int]) -> Remote:
         table = np.frombuffer(await link.read(*addresses), np.int64)
         return Remote(layout, table.reshape(len(layout.shards), -1))
+
+
+def _check_writable(view: Memory, name: str) -> None:
+    if view.nbytes and view.read_only:
+        raise DeniedError(f"{name!r} is read-only, so it cannot be updated")
+    if view.nbytes and view.repeats:
+        raise InvalidError(f"{name!r} is broadcast or overlaps itself, so it cannot be updated")
 
 
 def synchronize(gpus: set[Any]) -> None:

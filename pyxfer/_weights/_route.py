@@ -14,7 +14,6 @@ import numpy as np
 
 from pyxfer._arrays import uint64_array
 from pyxfer._errors import InvalidError
-from pyxfer._events import in_thread
 from pyxfer._memory import is_tensor
 from pyxfer._submit import WRITE, Batch, Submitter, grid_batch
 from pyxfer._weights import _boxes, _placement
@@ -211,27 +210,14 @@ class Slots:
     @contextlib.asynccontextmanager
     async def slot(self, gpu: Any, like: Any, work: Work) -> AsyncIterator[_Slot]:
         async with self._room:
-            with _on_stream(work, gpu):  # torch may hand out memory that this stream still uses
+            with work.on_stream(gpu):  # torch may hand out memory that this stream still uses
                 is_new, slot = not self._buffer.free[gpu], self._buffer.take(gpu, like)
             try:
                 if gpu and is_new:
-                    await _synchronize(work, gpu)
+                    await work.drain(gpu)
                 yield slot
             finally:
                 self._buffer.free[gpu].append(slot)
-
-
-def _on_stream(work: Work, gpu: Any) -> Any:
-    return sys.modules["torch"].cuda.stream(work.streams[gpu]) if gpu else contextlib.nullcontext()
-
-
-async def _synchronize(work: Work, gpu: Any) -> None:
-    event = work.streams[gpu].record_event()
-    try:
-        await in_thread(event.synchronize)
-    except asyncio.CancelledError:
-        event.synchronize()  # a copy that is queued cannot be taken back
-        raise
 
 
 class Mover:
@@ -298,8 +284,8 @@ class Mover:
                     await self._copy(load, slot, gpu, writes)
 
     async def _copy(self, load: _Load, slot: _Slot, gpu: Any, fills_slot: bool) -> None:
-        with _on_stream(self._work, gpu):
+        with self._work.on_stream(gpu):
             for box, buffered in self._route.pairs(load, slot.memory):
                 _placement.copy(*((buffered, box) if fills_slot else (box, buffered)))
         if gpu:
-            await _synchronize(self._work, gpu)
+            await self._work.drain(gpu)

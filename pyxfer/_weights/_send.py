@@ -182,9 +182,7 @@ class _Delivery:
         async with Group() as group:
             watch = Watch(self.link, self._rank.status_name, group)
             status = await watch.read()
-            self._waits_for = (
-                f"it to make Weights named {self._rank.status_name.partition(':')[2]!r}"
-            )
+            self._waits_for = f"it to make Weights named {self._rank.name!r}"
             while not status:
                 status = await watch.next()
             _resolve(self.answered)

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import secrets
 import sys
 import threading
@@ -20,7 +21,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pyxfer import _native
-from pyxfer._errors import CancelledError, Error, RevokedError
+from pyxfer._errors import CancelledError, ClosedError, Error, RevokedError
 from pyxfer._events import in_thread
 from pyxfer._native import PENDING, lib
 from pyxfer._threads import Daemon, Job
@@ -99,6 +100,17 @@ class Group:
             raise cancellation
 
 
+def _use(gpu: Any) -> Any:
+    """A new thread starts on GPU 0, and would make a context there."""
+    (cuda := sys.modules["torch"].cuda).set_device(gpu)
+    return cuda
+
+
+def _synchronize(gpu: Any, event: Any) -> None:
+    _use(gpu)
+    event.synchronize()
+
+
 class Work:
     """One update. `gpus` are torch's devices, whose work so far must end before bytes move."""
 
@@ -108,7 +120,7 @@ class Work:
         self.engine, self.began = engine, time.monotonic()
         self.deadline = self.began + timeout
         self.streams = {gpu: sys.modules["torch"].cuda.current_stream(gpu) for gpu in gpus}
-        self._events = [stream.record_event() for stream in self.streams.values()]
+        self._events = {gpu: stream.record_event() for gpu, stream in self.streams.items()}
         self.totals = {"bytes": 0, "pieces": 0, "retries": 0}
         self.transports: set[str] = set()
         self.first_byte = self.ended = 0.0
@@ -131,12 +143,30 @@ class Work:
         """Runs once, even if `run` never does. No transfer of the update is under way."""
 
     @property
+    def is_inherited(self) -> bool:
+        """By a forked child, which lacks its thread."""
+        return os.getpid() != self.engine._core._pid
+
+    @property
     def time_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
     async def wait_for_gpus(self) -> None:
-        for event in self._events:
-            await in_thread(event.synchronize)
+        for gpu, event in self._events.items():
+            await in_thread(functools.partial(_synchronize, gpu, event))
+
+    def on_stream(self, gpu: Any) -> Any:
+        """A block whose work on that GPU, if it is one, goes to the caller's stream."""
+        return _use(gpu).stream(self.streams[gpu]) if gpu else contextlib.nullcontext()
+
+    async def drain(self, gpu: Any) -> None:
+        """Wait for what has been queued on that stream."""
+        event = self.streams[gpu].record_event()
+        try:
+            await in_thread(functools.partial(_synchronize, gpu, event))
+        except asyncio.CancelledError:
+            _synchronize(gpu, event)  # a copy that is queued cannot be taken back
+            raise
 
     def count(self, operation: Transfer | Arrival) -> None:
         stats = operation.stats()
@@ -202,6 +232,8 @@ class Work:
 
     def cancel(self) -> None:
         """On return, the update leaves the memory alone."""
+        if self.is_inherited:
+            return
         try:
             self.start_cancel()
             self.outcome.wait()
@@ -226,10 +258,14 @@ def error_of(status: int, message: str) -> Error:
 
 
 class Handle(_Operation):
+    """An update, as the application sees it."""
+
     __slots__ = ("_work",)
     _work: Work
 
     def wait(self, timeout: float | None = None) -> bool:
+        if self._work.is_inherited:
+            raise ClosedError("the update belongs to the parent of this process")
         step = self._work.outcome.wait
         if _native.wait(lambda seconds: 0 if step(seconds) else PENDING, timeout) == PENDING:
             return False
@@ -261,16 +297,8 @@ class Handle(_Operation):
         return self._work._is_cancelled and isinstance(self._work.error, self._work.gives_up)
 
 
-class Sending(Handle, Transfer):
-    """What `Weights.send` and `Weights.fetch` return."""
-
-    __slots__ = ("_lacking",)
-    _lacking: Callable[[], list[Peer]]
-
-    @property
-    def lacking(self) -> list[Peer]:
-        """The peers of a `send` that are not known to have its version, so far."""
-        return self._lacking()
+class Outgoing(Handle, Transfer):
+    __slots__ = ()
 
     def cancel(self) -> bool:
         return self._give_up()
@@ -278,9 +306,17 @@ class Sending(Handle, Transfer):
     _end = cancel
 
 
-class Receiving(Handle, Arrival):
-    """What `Weights.expect` returns."""
+class Sending(Outgoing):
+    __slots__ = ("_lacking",)
+    _lacking: Callable[[], list[Peer]]
 
+    @property
+    def lacking(self) -> list[Peer]:
+        """The peers that are not known to have the version, so far."""
+        return self._lacking()
+
+
+class Receiving(Handle, Arrival):
     __slots__ = ()
 
     def revoke(self) -> bool:

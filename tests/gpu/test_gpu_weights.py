@@ -49,17 +49,18 @@ def make_torch(make_child):
 
 def test_random_models_are_updated_and_fetched(make_torch):
     first, second = make_torch(), make_torch()
-    for seed in range(100, 109):
+    carriers = set()
+    for seed in range(100, 106):
         settings = {"transports": ["cuda,shm", "shm", "tcp"][seed % 3], "gpu_buffers": 2}
-        weights_cases.run(seed, first, second, "cuda", settings)
+        carriers |= weights_cases.run(seed, first, second, "cuda", settings)
+    assert carriers == {"cuda", "shm", "tcp"}
 
 
-@pytest.mark.parametrize("side", ["sender", "receiver"])
-def test_nothing_moves_until_the_gpus_earlier_work_has_ended(make_torch, side):
-    def update(here):
+def test_nothing_moves_until_the_gpus_earlier_work_has_ended(make_torch):
+    def update(here, side):
         import torch
 
-        busy, gate = torch.cuda.current_stream(), threading.Event()
+        busy, gate = torch.cuda.Stream(), threading.Event()
         late = types.SimpleNamespace(synchronize=gate.wait)
         stalled = types.SimpleNamespace(record_event=lambda: late)
 
@@ -81,7 +82,9 @@ def test_nothing_moves_until_the_gpus_earlier_work_has_ended(make_torch, side):
             gate.set()
             assert sending.wait() and arrival.wait() and (target == 7).all()
 
-    make_torch().call(update)
+    child = make_torch()
+    for side in "sender", "receiver":
+        child.call(update, side)
 
 
 def test_other_gpu_arrays_are_moved_and_staged_but_not_cast(make_node):
