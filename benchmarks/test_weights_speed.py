@@ -46,11 +46,19 @@ def update(trainers, replicas, version):
     return time.perf_counter() - start
 
 
+@pytest.mark.parametrize("pages", ["small", "huge"])
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
-def test_equal_sharding(benchmark, transport):
-    """1 GiB in 1,000 tensors, in turns with one write of a region of the same size."""
-    size = GIB // 1000 // 64 * 64
-    with Node(transports=transport) as trainer, Node(transports=transport) as replica:
+def test_equal_sharding(benchmark, transport, pages):
+    """1 GiB in 1,000 tensors, in turns with one write of a region of the same size.
+
+    NumPy asks for huge pages from 4 MiB. So the region may have them, and the tensors never do.
+    """
+    size, environment = (
+        GIB // 1000 // 64 * 64,
+        {"NUMPY_MADVISE_HUGEPAGE": str(int(pages == "huge"))},
+    )
+    settings = {"transports": transport, "env": environment}
+    with Node(**settings) as trainer, Node(**settings) as replica:
         for seed, node in enumerate([trainer, replica], 1):
             node.register("bulk", 1000 * size, fill=seed)
             node.call(open_weights, 1000, size, seed)

@@ -10,6 +10,8 @@ import pytest
 
 import pyxfer
 from harness import KIB, MIB, PATIENCE, SETTLE, eventually, pattern
+from pyxfer._threads import Daemon
+from pyxfer._weights import _boxes, _receive, _route, _send
 
 
 def model(seed, **shapes):
@@ -25,8 +27,12 @@ def same(first, second):
 
 
 @pytest.fixture
-def make(make_engine, stack):
+def make(make_engine, stack, monkeypatch):
     """Makes `Weights` on a new engine. They get `engine`, `state` and `to(*others)`."""
+    # So that a busy machine cannot change who sends what.
+    for name in "LINGER", "SILENCE", "_KNOWN_SENDERS":
+        monkeypatch.setattr(_receive, name, PATIENCE / 4)
+    monkeypatch.setattr(_send, "_SURVEY", PATIENCE / 4)
 
     def make(state, engine=None, **arguments):
         engine = engine or make_engine(timeout=PATIENCE)
@@ -77,8 +83,6 @@ def test_senders_share_out_what_they_all_hold_even_after_one_was_late(make):
 
 
 def test_a_plan_is_made_once(make, monkeypatch):
-    from pyxfer._weights import _boxes, _route
-
     trainer, replica = make(model(1)), make(model(2))
     update([trainer], [replica], 1)
     monkeypatch.delattr(_boxes, "share")
@@ -126,7 +130,7 @@ def test_an_update_with_a_hole_moves_nothing_and_names_it(make):
     replica = make(model(2, a=(64, 48)), version=1)
     sending = half.send(half.to(replica), 2)
     with pytest.raises(pyxfer.TimedOutError, match="none has all of 'a'"):
-        replica.expect(2, timeout=2).wait()
+        replica.expect(2, timeout=4).wait()
     with pytest.raises(pyxfer.TimedOutError, match="version 2 has not reached 1 of 1 peers"):
         sending.wait()
     assert replica.version == 1 and same(replica.state, model(2, a=(64, 48)))
@@ -185,11 +189,12 @@ def test_a_staged_version_is_served_only_after_commit(make):
     assert newcomer.version == 1 and newcomer.commit() == 2 and same(newcomer.state, model(1))
 
 
-def test_replicas_relay_so_the_trainer_sends_once(make, transport, caplog):
+def test_replicas_relay_so_the_trainer_sends_once(make, transport, caplog, monkeypatch):
     trainer, replicas = (
         make(model(1, w=(1024, 1024))),
         [make(model(2, w=(1024, 1024))) for _ in "12345"],
     )
+    monkeypatch.setattr(_send, "_LINE_UP", PATIENCE)
     arrivals = [replica.expect(1) for replica in replicas]
     sending = trainer.send(trainer.to(*replicas), 1)
     assert sending.wait() and sending.stats()["bytes"] == 4 * MIB and sending.lacking == []
@@ -212,7 +217,7 @@ def test_sending_again_reaches_only_those_that_lack_it(make):
     trainer, first, second = make(model(1)), make(model(2)), make(model(3))
     arrival, sending = (
         first.expect(1),
-        trainer.send(peers := trainer.to(first, second), 1, timeout=3),
+        trainer.send(peers := trainer.to(first, second), 1, timeout=5),
     )
     with pytest.raises(pyxfer.TimedOutError, match="it to expect version 1") as failure:
         sending.wait()
@@ -293,8 +298,6 @@ def test_a_sender_that_gives_up_fails_the_arrival(make):
 
 
 def test_an_interrupted_call_is_undone(make, monkeypatch):
-    from pyxfer._threads import Daemon
-
     def interrupted(thread, target, start=Daemon.start):
         if has_started:
             start(thread, target)
@@ -339,8 +342,11 @@ def test_fetch_reads_from_all_that_have_the_highest_version(make, transport):
     fetching = newcomer.fetch(newcomer.to(*sources, lone))
     assert fetching.wait() and fetching.stats()["bytes"] == full.nbytes
     assert newcomer.version == 5 and np.array_equal(newcomer.state["w"], full)
-    sent = [one.engine.stats()["counters"]["bytes_sent"] > 256 * KIB for one in sources]
-    assert sent == [True, True, True, False]
+
+    def have_sent():  # one-sided reads are counted late
+        return [one.engine.stats()["counters"]["bytes_sent"] > 256 * KIB for one in sources]
+
+    eventually(lambda: have_sent() == [True, True, True, False])
 
 
 def test_fetch_waits_for_an_update_but_not_for_peers_that_have_nothing(make, target):

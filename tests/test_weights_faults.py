@@ -1,5 +1,6 @@
 """`Weights` while ranks die, freeze or change under a reader."""
 
+import asyncio
 import threading
 import time
 
@@ -8,6 +9,8 @@ import pytest
 
 import pyxfer
 from harness import MIB, PATIENCE, SETTLE, eventually, pattern
+from pyxfer._weights import _receive, _send
+from pyxfer._weights._route import Mover
 
 SIZE = 8 * MIB
 
@@ -20,9 +23,6 @@ def open_weights(here, seed, **arguments):
 
 def stall(here, after):
     """Hold back all chunks but the first few that this rank moves, until `here.gate` is set."""
-    import asyncio
-
-    from pyxfer._weights._route import Mover
 
     async def move(mover, *arguments, move=Mover.move):
         here.started += 1
@@ -37,15 +37,20 @@ def stall(here, after):
 
 def stop_before(here, last):
     """Stop the whole update just before it reads that chunk, until `here.gate` is set."""
-    from pyxfer._weights._route import Mover
 
     async def move(mover, chunk, move=Mover.move):
         if chunk == last:
+            await asyncio.sleep(SETTLE)  # for the chunks before it
             here.is_waiting = True
             here.gate.wait()
         await move(mover, chunk)
 
     here.gate, here.is_waiting, Mover.move = threading.Event(), False, move
+
+
+def be_patient(here, module, *names):
+    """So that a busy machine cannot change who reads from whom."""
+    vars(module).update(dict.fromkeys(names, PATIENCE))
 
 
 def expect(here, version):
@@ -79,6 +84,7 @@ def make(make_node):
 def start_half_way(trainer, replicas, version):
     """Every replica has some of the version, and the trainer holds the rest back."""
     trainer.call(stall, 20)
+    trainer.call(be_patient, _send, "_SURVEY", "_LINE_UP")
     for replica in replicas:
         replica.call(expect, version)
     trainer.call(send, [replica.address for replica in replicas], version)
@@ -168,10 +174,14 @@ def test_nothing_is_written_after_a_revoke(make, transport, victim):
 def test_a_follower_keeps_nothing_that_it_read_after_its_source_had_moved_on(make):
     trainer, head, follower = make(1), make(2), make(2)
     follower.call(stop_before, 63)
+    trainer.call(be_patient, _send, "_SURVEY", "_LINE_UP")
+    head.call(be_patient, _receive, "LINGER")
     for replica in head, follower:
         replica.call(expect, 7)
     trainer.call(send, [head.address, follower.address], 7)
-    assert head.call(finish) == 7 and eventually(lambda: follower.call(lambda h: h.is_waiting))
+    eventually(lambda: follower.call(lambda here: here.is_waiting))
+    assert not head.call(lambda here: here.operation.done() or here.operation.revoke())
+    assert head.call(finish) == 7
     head.call(lambda here: here.array.fill(0))
     follower.call(lambda here: here.gate.set())
     assert follower.call(finish) == 7 and follower.holds(1)

@@ -51,7 +51,7 @@ async def leave_card(
         if wakes:
             await link.write(card, tray, place, {"request": attempt, "timeout": ENDLESS})
         else:
-            await link.write(card, tray, place, {"timeout": _RETRY})
+            await link.write(card, tray, place, {"timeout": 4 * _RETRY})
 
 
 async def knock(link: Link, tray: int, attempt: int, visit: int, sender: int, length: int) -> None:

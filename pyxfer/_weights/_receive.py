@@ -7,6 +7,7 @@ import contextlib
 import functools
 import time
 import zlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,8 +66,7 @@ class Receive(Intake):
     ) -> None:
         super().__init__(rank, timeout, is_staged)
         self._reception, self._version, self._attempt = reception, version, random_id()
-        cards = reception.tray.cards(reception.attempt) if reception.attempt else []
-        self._senders = len({sender for _, sender, _ in cards})  # last time, late ones included
+        self._last_attempt = reception.attempt
         self._have: set[int] = set()
 
     def begin(self) -> None:
@@ -169,7 +169,9 @@ class Receive(Intake):
             await self.pull(watch, route, self._chunks - self._have, ready, self._gain, priority)
 
     async def _take_from_senders(self, desk: Desk, mesh_size: int) -> None:
-        orders, visits = await self._gather(desk, self._senders or mesh_size)
+        cards = self._reception.tray.cards(self._last_attempt) if self._last_attempt else []
+        senders = len({sender for _, sender, _ in cards})  # also those that came too late
+        orders, visits = await self._gather(desk, senders or mesh_size)
         ranges = self.rank.cache.get((self.target, self._size), self._ranges)
         wanted = self._chunks - self._have
         self.touch()
@@ -241,7 +243,7 @@ class Receive(Intake):
 
 
 @contextlib.contextmanager
-def _unless_closed(work: Intake) -> Any:
+def _unless_closed(work: Intake) -> Iterator[None]:
     """Another replica's failure is none of this one's."""
     try:
         yield

@@ -75,7 +75,7 @@ class Send(Work):
             if self.deliveries:
                 await asyncio.wait([one.answered for one in self.deliveries], timeout=_SURVEY)
                 if some := [one.compared for one in self.deliveries if one.answered.done()]:
-                    await asyncio.wait(some)
+                    await asyncio.wait(some, timeout=4 * _SURVEY)  # one may freeze just now
             self.go.set_result(not any(one.refusal for one in self.deliveries))
             await group.finish()
         failed = [(one.link.label, one.error) for one in self.deliveries if one.error]
@@ -231,15 +231,18 @@ class _Delivery:
 
     async def _wait_for_expect(self, watch: Watch) -> Record | None:
         """Returns the peer's update, or None if it has the version without this sender."""
+
+        def is_open(status: Record) -> Record | None:
+            update = self._expected(status)
+            return update if update and not update["is_complete"] else None
+
         self._waits_for = f"it to expect version {self._send.version}"
-        await self._until(watch, lambda one: self._expected(one) or self._holds(one), ENDLESS)
-        await self._until(watch, self._expected, min(_LATE_EXPECT, self._send.time_left / 2))
-        if (update := self._expected(status := watch.record)) and not update["is_complete"]:
+        await self._until(watch, lambda status: is_open(status) or self._holds(status), ENDLESS)
+        await self._until(watch, is_open, min(_LATE_EXPECT, self._send.time_left / 2))
+        if update := is_open(status := watch.record):
             return update
-        if not self._holds(status):
-            return await self._wait_for_expect(watch)
         self.has_it = True
-        if latest := update or status["ended"]:  # so that it waits for this sender next time
+        if latest := self._expected(status) or status["ended"]:  # it will wait for us next time
             card = status["tray"], latest["attempt"], random_id(), self._rank.status.id, 0
             await _desk.leave_card(self.link, *card, wakes=False)
         return None

@@ -86,7 +86,7 @@ def _view(value: Any) -> Memory:
         return describe(np.array(value))._replace(read_only=True)
     if not is_tensor(value):
         return describe(value)
-    if value.is_quantized or "__tensor_flatten__" in type(value).__dict__:
+    if value.is_quantized or hasattr(value, "__tensor_flatten__"):
         raise InvalidTypeError("it is made of several tensors: pass those, under their own names")
     view = describe(value.detach())
     reach = value.storage_offset() * view.itemsize + len(view.extent)
