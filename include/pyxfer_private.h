@@ -6,7 +6,7 @@
 
 /* More bits for a transfer's `flags`. */
 #define PYXFER_PIECES_LATER 536870912 /* see pyxfer_supply() */
-#define PYXFER_UNCOUNTED 1073741824   /* as an abort, it is not held to `max_pending` */
+#define PYXFER_UNCOUNTED 1073741824   /* not held to `max_pending`, nor counted in `errors` */
 
 /* A transfer with PYXFER_PIECES_LATER has its deadline, its place in its request and its GPU
  * ordering from its submission, whose pieces only tell which local memory it will use. It moves

@@ -37,6 +37,7 @@ from pyxfer._transfer import Arrival, Transfer, wait_any
 
 if TYPE_CHECKING:
     from pyxfer._kv import KVCache
+    from pyxfer._weights import Weights
 
 __version__: str
 
@@ -74,6 +75,7 @@ __all__ = [
     "TimedOutError",
     "Transfer",
     "UnauthenticatedError",
+    "Weights",
     "wait_any",
 ]
 
@@ -91,6 +93,10 @@ def __getattr__(name: str) -> Any:
         from pyxfer._kv import KVCache
 
         return KVCache
+    if name == "Weights":
+        from pyxfer._weights import Weights
+
+        return Weights
     if name == "__version__":
         return _native.text(_native.lib.pyxfer_version())
     raise AttributeError(f"module 'pyxfer' has no attribute {name!r}")

@@ -292,8 +292,9 @@ static void count(const struct transfer *transfer)
     struct initiator *engine = transfer->peer->initiator;
     peer->retries += transfer->retries;
     if (transfer->handle.error.status) {
-        peer->errors++;
-        engine->errors++;
+        bool counts = !(transfer->flags & PYXFER_UNCOUNTED); /* or it is none of the user's */
+        peer->errors += counts;
+        engine->errors += counts;
         return;
     }
     peer->transfers++;

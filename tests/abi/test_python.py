@@ -25,6 +25,7 @@ from pyxfer import _cli, _options
 
 RECORD = Path(__file__).with_name("python.txt")
 CONSTRUCTED = {"Engine", "Field", "KVCache", "Notification", "TransferEngine", "TransferNotify"}
+CONSTRUCTED |= {"Weights"}
 PROTOCOLS = {
     "__aenter__",
     "__aexit__",
