@@ -8,7 +8,7 @@
 #define PYXFER_DETACHED 134217728     /* it gets no handle, and nobody hears how it ends */
 #define PYXFER_LENIENT 268435456      /* the two limits below hold, in place of the usual ones */
 #define PYXFER_PIECES_LATER 536870912 /* see pyxfer_supply() */
-#define PYXFER_UNCOUNTED 1073741824   /* as an abort, it is not held to `max_pending` */
+#define PYXFER_UNCOUNTED 1073741824   /* not held to `max_pending`, nor counted in `errors` */
 
 #define PYXFER_LENIENT_MAX_NOTIFICATION 1073741824
 #define PYXFER_LENIENT_MAX_PENDING 1048576

@@ -295,6 +295,8 @@ static void count(const struct transfer *transfer)
     struct initiator *engine = transfer->peer->initiator;
     peer->retries += transfer->retries;
     if (transfer->handle.error.status) {
+        if (transfer->flags & PYXFER_UNCOUNTED) /* it is none of the user's */
+            return;
         peer->errors++;
         engine->errors++;
         outcomes_add(&peer->errors_by_status, transfer->handle.error.status);
