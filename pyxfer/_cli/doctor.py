@@ -20,7 +20,7 @@ from rich.table import Table
 
 import pyxfer
 from pyxfer import _native
-from pyxfer._cli import _cluster, _findings, _gpu, _session, _show, _workloads
+from pyxfer._cli import _cluster, _fabric, _findings, _gpu, _session, _show, _workloads
 from pyxfer._cli._findings import Finding, Findings
 from pyxfer.compat import _config
 
@@ -100,8 +100,8 @@ def _check_host(facts: Entry, saved: Path | None, settings: Entry) -> Findings:
     rdma = facts["rdma"] = survey["rdma"]
     cuda = facts["cuda"] = None if saved else survey["cuda"]
     live = [] if saved or rdma["error"] else list(_check_engine(facts, gpu_count, settings))
-    yield from _findings.of_topology(rdma)
-    yield from _findings.of_nccl_traffic_class(rdma, os.environ.get("NCCL_IB_TC", ""))
+    yield from _fabric.of_topology(rdma)
+    yield from _fabric.of_nccl_traffic_class(rdma, os.environ.get("NCCL_IB_TC", ""))
     if no_gpu:
         remedy = "If the host has GPUs, check `nvidia-smi`, and pass them to the container."
         yield Finding("cuda", "note", f"No GPU can be used: {no_gpu}.", remedy)
@@ -205,12 +205,12 @@ def _check_paths(client: _session.Client, facts: Entry) -> Findings:
             pairs.setdefault(tuple(pair.values())[:3], pair | {"reason": rail["reason"]})
     facts["pairs"] = [pairs[key] for key in sorted(pairs)]
     rdma = next(entry for entry in report["transports"] if entry["name"] == "rdma")
-    yield from _findings.of_pairs(facts["pairs"], rdma.get("nics", []))
+    yield from _fabric.of_pairs(facts["pairs"], rdma.get("nics", []))
 
 
 def _render(result: Entry) -> Iterator[RenderableType]:
     rdma = result.get("rdma")
-    if rdma and (nics := _findings.own_nics(rdma)):
+    if rdma and (nics := _fabric.own_nics(rdma)):
         headings: tuple[str, ...] = "Port", "Link", "State", "Rate", "MTU>", "PCI", "NUMA>", "Used"
         yield _show.table("RDMA ports", headings, map(_port_row, nics))
         headings = "Port", "Index>", "Address", "Kind", "Interface", ""
@@ -249,7 +249,7 @@ def _port_row(nic: Entry) -> tuple[object, ...]:
 def _gid_rows(nics: list[Entry]) -> Iterator[tuple[object, ...]]:
     for nic in nics:
         for gid in nic["gids"]:
-            notes = ["chosen"] if nic["used"] and gid is _findings.first_gid(nic) else []
+            notes = ["chosen"] if nic["used"] and gid is _fabric.first_gid(nic) else []
             notes += [f"also on {', '.join(gid['shared_with'])}"] if gid["shared_with"] else []
             notes += ["another namespace's"] if gid["foreign"] else []
             style = "yellow" if gid["shared_with"] or gid["foreign"] else "green"
