@@ -16,8 +16,9 @@ from pyxfer._core import Core
 from pyxfer.compat._text import split_address, variable
 from pyxfer.metadata import _join, _location
 from pyxfer.metadata._backend import is_loopback
+from pyxfer.metadata._claim import LIVE_REFUSALS
 from pyxfer.metadata._directory import is_peer_to_peer
-from pyxfer.metadata._membership import Membership
+from pyxfer.metadata._listing import readable
 from pyxfer.metadata._record import Record
 
 Entry = dict[str, Any]
@@ -37,19 +38,23 @@ _STATES: dict[type, tuple[str, str]] = {
     ),
     pyxfer.NoPathError: ("no path", "Give both ends a transport in common in PYXFER_TRANSPORTS."),
 }
-_REFUSES = (
-    "refuses",
+_ABSENT = (
+    "absent",
     "If it has died, its record ends with its lease. Otherwise mend the cause, or check its "
     "PYXFER_LISTEN and PYXFER_ADVERTISE.",
+)
+_MISMATCHED = (
+    "refuses",
+    "Upgrade pyxfer or install libssl at the end that lacks it, or run both without `encrypt`.",
 )
 
 
 def check_store(engine: pyxfer.Engine) -> Findings:
     """The store and the name that the variables give an engine."""
-    store = yield from _enter_store(engine, variable("PYXFER_METADATA"), "PYXFER_METADATA")
-    if store and (name := variable("PYXFER_NAME")):
+    held = yield from _try_store(engine, variable("PYXFER_METADATA"), "PYXFER_METADATA")
+    if holder := readable(held or {}).get(name := variable("PYXFER_NAME")):
         with contextlib.suppress(pyxfer.Error):
-            engine._connect_to(store.record_of(name, None).address, name).ping(timeout=2).wait()
+            engine._connect_to(holder.address, name).ping(timeout=_ANSWER_TIMEOUT).wait()
             message = f"PYXFER_NAME is {name!r}, which a running engine holds."
             remedy = "Unless that is this server, give each engine a name of its own."
             yield Finding("store", "warning", message, remedy)
@@ -83,23 +88,28 @@ def check_address(settings: Entry) -> Findings:
             yield Finding("address", "warning", f"An engine warns: {cause}.", f"Set {remedy}.")
 
 
-def _enter_store(
+def _try_store(
     engine: pyxfer.Engine, store: str, source: str
-) -> Generator[Finding, None, Membership | None]:
-    """Join it as an engine does, but off the list, so that no service sends us work."""
+) -> Generator[Finding, None, dict[str, bytes] | None]:
+    """Claim a name as an engine does, but where none lists it. Return the engines' records."""
+    remedy = f"Mend that, or correct {source}."
     try:
-        joined = _join.join(engine._core, store or "P2PHANDSHAKE", None, leaving=True)
-        if not isinstance(joined, Membership):
-            return None
-        count = len(joined.others(None))
+        _join.join(engine._core, store or "P2PHANDSHAKE", None, is_trial=True)
     except (pyxfer.Error, ModuleNotFoundError) as error:
-        remedy = f"Mend that, or correct {source}."
         yield Finding("store", "broken", f"No engine can start: {error}.", remedy)
         return None
+    if is_peer_to_peer(store):
+        return None
     location = _location.parse(store)
+    try:
+        with contextlib.closing(location.open()) as client:
+            held = client.records()
+    except Exception as error:  # each store's client has its own
+        yield Finding("store", "broken", f"{location} does not list engines: {error}.", remedy)
+        return None
     where = f"The store {location} works. Engines in its namespace {location.namespace!r}"
-    yield Finding("store", "ok", f"{where}: {count}.")
-    return joined
+    yield Finding("store", "ok", f"{where}: {len(held)}.")
+    return held
 
 
 def check_cluster(store: str, engines: list[Entry], settings: Entry) -> Findings:
@@ -111,9 +121,9 @@ def check_cluster(store: str, engines: list[Entry], settings: Entry) -> Findings
         yield Finding("store", "broken", "Only a metadata store knows a cluster's engines.", remedy)
         return
     with _session.open_engine(own_name(), advertise="127.0.0.1", **settings) as engine:
-        if not (joined := (yield from _enter_store(engine, store, source))):
+        if (records := (yield from _try_store(engine, store, source))) is None:
             return
-        held = sorted(joined.others(None).items())
+        held = sorted(records.items())
         for start in range(0, len(held), _AT_ONCE):
             engines += _examine(engine, held[start : start + _AT_ONCE])
         has_rdma = any(t["name"] == "rdma" and t["available"] for t in engine.stats()["transports"])
@@ -133,8 +143,6 @@ def _examine(engine: pyxfer.Engine, held: list[tuple[str, bytes]]) -> list[Entry
             entry: Entry = {"name": name, "labels": {}, "leaving": False} | dict.fromkeys(blank)
             try:
                 record = Record.decode(data)
-                if record.leaving and name.startswith("pyxfer-doctor-"):
-                    continue
                 entry |= {"address": record.address, "version": record.release or _FIRST_RELEASE}
                 entry |= {"labels": record.labels, "leaving": record.leaving}
                 peer = stack.enter_context(engine._connect_to(record.address, name))
@@ -150,9 +158,8 @@ def _examine(engine: pyxfer.Engine, held: list[tuple[str, bytes]]) -> list[Entry
                 probe.wait()
                 entry |= {"state": "answers", "secret": secret}
             except pyxfer.Error as error:
-                state, remedy = _STATES.get(type(error), _REFUSES)
-                if "cannot encrypt" in str(error):
-                    remedy = "Mend that at the end that cannot, or run both without `encrypt`."
+                is_alive = any(words in str(error) for words in LIVE_REFUSALS)
+                state, remedy = _STATES.get(type(error), _MISMATCHED if is_alive else _ABSENT)
                 entry |= {"state": state, "reason": str(error), "remedy": remedy}
                 if isinstance(error, pyxfer.UnauthenticatedError):
                     entry["secret"] = "differs"

@@ -160,7 +160,7 @@ def engine_arguments(path: str | os.PathLike[str], role: str) -> dict[str, Any]:
         raise InvalidError(f"{path}: protocol is {text('protocol')!r:.60}, but must be rdma or tcp")
     here = (prefill, decode)[side]
     arguments = {"name": join_address(*here)}
-    arguments |= _listening.without_our_own(_listening.for_host(*here), "advertise")
+    arguments |= _listening.for_config_file(*here)
     if not is_peer_to_peer(text("metadata_server")):
         arguments["metadata"] = with_scheme(text("metadata_server"), text("metadata_backend"))
     return arguments | settings(text("protocol"), text("device_name"))

@@ -13,6 +13,10 @@ class UnusableError(ConnectionError):
     """The store answers, but cannot work as it is set up."""
 
 
+class NotReadyError(ConnectionError):
+    """The store answers, and may work soon, as after a failover."""
+
+
 class Backend(Store, Protocol):
     @property
     def has_answered(self) -> bool:
@@ -73,6 +77,7 @@ class StoreSettings:
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    folder: str = ""  # within the namespace, for keys that no engine is to list
 
     def __str__(self) -> str:
         """The string without its credentials, for messages."""
@@ -85,7 +90,7 @@ class StoreSettings:
 
     @property
     def root(self) -> str:
-        return f"pyxfer/{quote(self.namespace, safe='')}/"
+        return f"pyxfer/{quote(self.namespace, safe='')}/{self.folder}"
 
     def key(self, name: str) -> str:
         # Mooncake's HTTP server creates a key atomically only if it contains "rpc_meta".

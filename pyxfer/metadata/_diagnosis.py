@@ -4,13 +4,15 @@ import contextlib
 import socket
 import ssl
 
-from pyxfer.metadata._backend import StoreSettings, UnusableError
+from pyxfer.metadata._backend import NotReadyError, StoreSettings, UnusableError
 
 _PROBE_TIMEOUT = 0.5
 
 
 def lasting_cause(location: StoreSettings, error: Exception, has_answered: bool) -> str | None:
     """Why no retry would help, with the remedy. None if one might."""
+    if isinstance(error, NotReadyError):
+        return None
     text = str(error)
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return (

@@ -83,10 +83,12 @@ class Client:
         self._location = location
         self._lease: str | None = None
         self._patience = REQUEST_TIMEOUT
-        self._members = deque(_Member(location, *at, None) for at in location.endpoints)
+        self._members = deque[_Member]()
         for host, port in location.endpoints:
+            self._members.append(_Member(location, host, port, None))
             if proxy := proxy_for(location, host):
                 self._members.append(_Member(location, host, port, proxy))
+        self._listed: tuple[str, dict[str, bytes]] | None = None  # with etcd's revision then
         self.has_answered = False
 
     def get(self, name: str) -> bytes | None:
@@ -94,6 +96,7 @@ class Client:
         return b64decode(found[0].get("value", "")) if found else None
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
+        self._listed = None  # an etcd that has lost our record counts its revisions anew
         key = _base64(self._location.key(name))
         if old is None:
             test = {"key": key, "target": "CREATE", "create_revision": "0"}
@@ -114,13 +117,21 @@ class Client:
         return list(self.records())
 
     def records(self) -> dict[str, bytes]:
+        """Renewals leave the revision alone, so as a rule a watcher costs etcd no listing."""
         start = self._location.key("")
+        if self._listed:
+            (revision, records), self._listed = self._listed, None
+            if self._call("kv/range", key=_base64(start))["header"]["revision"] == revision:
+                self._listed = revision, records
+                return records
         end = start[:-1] + chr(ord(start[-1]) + 1)
         reply = self._call("kv/range", key=_base64(start), range_end=_base64(end))
-        return {
+        records = {
             self._location.name(b64decode(entry["key"])): b64decode(entry.get("value", ""))
             for entry in reply.get("kvs", [])
         }
+        self._listed = reply["header"]["revision"], records
+        return records
 
     def close(self) -> None:
         for member in self._members:

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from pyxfer.metadata._backend import StoreSettings
@@ -26,6 +27,7 @@ class Client:
         self._roster = Roster(self._keys, location)
         self._pulses: dict[str, tuple[bytes, float]] = {}  # each with when it was first seen
         self._outages = 0  # of the keys, when those were
+        self._last_beat: tuple[float, str, bytes, float] | None = None  # when, and its arguments
 
     @property
     def has_answered(self) -> bool:
@@ -44,6 +46,7 @@ class Client:
             if new is not None and not self._keys.put(key, new):
                 return False
         if new is None:
+            self._last_beat = None
             self._keys.delete(self._pulse_key(name))
             self._roster.drop(name)
         else:
@@ -52,7 +55,7 @@ class Client:
         return True
 
     def renew(self, name: str, record: bytes, ttl: float) -> bool:
-        held = self.get(name) == record
+        held, self._last_beat = self.get(name) == record, None
         if held:
             self._beat(name, record, ttl)
             self._roster.mend(name)
@@ -62,15 +65,15 @@ class Client:
         return list(self.records())
 
     def records(self) -> dict[str, bytes]:
-        found = {name: self.get(name) for name in self._roster.read()}
+        found = {name: self.get(name) for name in self._beating(self._roster.read())}
         self._roster.gone = {name for name, record in found.items() if record is None}
         if self._outages != self._keys.outages:  # nobody could renew
             self._outages, self._pulses = self._keys.outages, {}
         self._pulses = {name: seen for name, seen in self._pulses.items() if found.get(name)}
         return {
             name: record
-            for name, record in found.items()
-            if record is not None and not self._has_expired(name, record)
+            for name in self._beating(found)
+            if (record := found[name]) is not None and not self._has_expired(name, record)
         }
 
     def close(self) -> None:
@@ -85,6 +88,14 @@ class Client:
     def _beat(self, name: str, record: bytes, ttl: float) -> None:
         pulse = b"%b %.3f %b" % (_digest(record), ttl, os.urandom(8).hex().encode())
         self._keys.put(self._pulse_key(name), pulse)
+        self._last_beat = time.monotonic(), name, record, ttl
+
+    def _beating(self, names: Iterable[str]) -> Iterator[str]:
+        """No renewal runs during a listing, which on a busy store may outlast the lease."""
+        for name in names:
+            if (last := self._last_beat) and time.monotonic() > last[0] + last[-1] / 2:
+                self._beat(*last[1:])
+            yield name
 
     def _has_expired(self, name: str, record: bytes) -> bool:
         """By our own clock, since no two hosts' agree. The first release has no pulse."""

@@ -50,9 +50,11 @@ class Keys:
                 continue
             if reply is not None or not proxy:
                 self._ways, self.has_answered = {proxy: opener}, True
+            elif not self.has_answered:  # it may be the proxy's own 404, so the ways take turns
+                self._ways = dict(reversed(self._ways.items()))
             return reply
         self.outages += 1
-        raise ConnectionError("; ".join(failures))
+        raise ConnectionError("; ".join(sorted(failures, key=lambda text: "proxy" in text)))
 
     def _request(
         self, opener: OpenerDirector, method: str, key: str, body: bytes | None

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 import os
-import random
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -17,19 +15,16 @@ from pyxfer import _errors as errors
 from pyxfer import _native
 from pyxfer._connection import Connection
 from pyxfer._core import Core
-from pyxfer._submit import EMPTY, WRITE, Submitter
 from pyxfer._threads import Job
 from pyxfer.metadata._backend import Backend, StoreSettings
+from pyxfer.metadata._claim import ANSWER_TIMEOUT, Claim, answering, is_outage, jitter, release
 from pyxfer.metadata._directory import Directory, is_address
 from pyxfer.metadata._listing import Lister, Listing, readable
-from pyxfer.metadata._record import NewerRecordError, Record
+from pyxfer.metadata._record import Record
 from pyxfer.metadata._thread import StoreThread
 
 T = TypeVar("T")
 
-_log = logging.getLogger("pyxfer")
-
-_ANSWER_TIMEOUT = 2.0  # a name's holder that is silent this long counts as dead
 _LOOKUP_WAIT = 0.25  # the wait for a lookup when there is an address to try without it
 _RELEASE_TIMEOUT = 1.0
 _FOLLOW_INTERVAL = 0.25  # between lookups of a name that a transfer waits to connect to
@@ -37,14 +32,10 @@ _FOLLOW_RATE = 50  # such lookups a second, at most
 
 
 def join(
-    core: Core,
-    store: Backend,
-    labels: dict[str, str],
-    leaving: bool,
-    location: StoreSettings | None = None,
+    core: Core, store: Backend, labels: dict[str, str], location: StoreSettings | None = None
 ) -> Membership:
     """Claim the engine's name in the store, and hold it until the engine closes."""
-    membership = Membership(core, store, labels, leaving, location)
+    membership = Membership(core, store, labels, location)
     core.on_close.append(membership.close)
     membership.start()
     return membership
@@ -54,26 +45,18 @@ class Membership(Directory):
     may_block = True
 
     def __init__(
-        self,
-        core: Core,
-        store: Backend,
-        labels: dict[str, str],
-        leaving: bool,
-        location: StoreSettings | None,
+        self, core: Core, store: Backend, labels: dict[str, str], location: StoreSettings | None
     ) -> None:
         super().__init__(core, labels)
         report = core.report()
         settings = {setting["name"]: setting["value"] for setting in report["settings"]}
         self._timeout: float = settings["timeout"]
         self._ttl: float = settings["peer_timeout"]
-        generation, release = int(report["generation"]), report["version"]
-        self._own = Record(core.name, core.address, generation, labels, leaving, release)
-        self._store, self._location, self._label = store, location, str(location or store)
+        self._store, self._label = store, str(location or store)
         # Where names are labels shaped like addresses, another engine may hold a label's port.
         self.names_only = is_address(core.name) and core.name != core.address
         self._pid = os.getpid()
         self._closed = self._joined = False
-        self._trouble: Exception | None = None  # why the last renewal failed
         self._addresses: dict[str, str] = {}  # as last looked up
         self._lookups: weakref.WeakKeyDictionary[Connection, Job[None]]
         self._lookups = weakref.WeakKeyDictionary()
@@ -81,30 +64,34 @@ class Membership(Directory):
         self._renewal_due = time.monotonic() + self._ttl / 3
         self._thread = StoreThread(self._ttl / 3)
         self._lister = Lister(self._thread, store.records, core.name, self._ttl)
+        generation = int(report["generation"])
+        record = Record(core.name, core.address, generation, labels, release=report["version"])
+        self._own = Claim(core, record, store, location, self._ttl, self._lister.doubt)
 
     def start(self) -> None:
         self._thread.start(self._maintain)
         latest = self._deadline(None)
         try:
-            self._ask(self._claim_first, self._deadline(min(self._timeout, self._ttl)))
+            self._ask(self._own.claim_first, self._deadline(min(self._timeout, self._ttl)))
         except errors.TimedOutError:
             # As when many ranks log in at once.
             if not self._store.has_answered or time.monotonic() >= latest:
                 raise
-            self._ask(self._claim_first, latest)
+            self._ask(self._own.claim_first, latest)
         self._joined = True
 
     def leave(self, timeout: float | None) -> None:
         deadline = self._deadline(timeout)
-        self._own = self._own._replace(leaving=True)  # after a failure, a renewal publishes it
+        # After a failure, a renewal publishes it.
+        self._own.record = self._own.record._replace(leaving=True)
         with contextlib.suppress(errors.ExistsError):  # the name on the list is another's by now
-            self._ask(self._claim, deadline)
+            self._ask(self._own.claim, deadline)
 
     def close(self) -> None:
         """Give the name up. If this is repeated, the thread ends before the second round."""
         self._closed = True
         # A job that is never run must not refer to this object, which holds it.
-        self._thread.submit(functools.partial(_release, self._store, self._own, self._ttl))
+        self._thread.submit(functools.partial(release, self._store, self._own.record, self._ttl))
         self._thread.submit(self._store.close)
         self._thread.stop()
         if self._joined:
@@ -113,73 +100,10 @@ class Membership(Directory):
     def _maintain(self) -> float:
         """The store thread's periodic job."""
         if time.monotonic() >= self._renewal_due:
-            interval = self._renew()
-            self._renewal_due = time.monotonic() + interval
+            if self._joined and not self._closed:
+                self._own.renew()
+            self._renewal_due = time.monotonic() + self._own.interval()
         return min(self._follow_connecting(), self._renewal_due - time.monotonic())
-
-    # The engine's own name. These run on the store thread.
-
-    def _claim_first(self) -> None:
-        """Only at the start: a store that has worked once is waited for, whatever it says."""
-        try:
-            self._claim()
-        except (errors.Error, PermissionError):
-            raise
-        except Exception as error:
-            if self._location:
-                from pyxfer.metadata._diagnosis import lasting_cause
-
-                if cause := lasting_cause(self._location, error, self._store.has_answered):
-                    message = f"cannot use the metadata store {self._label}: {cause}"
-                    raise errors.RefusedError(message) from None
-            raise
-
-    def _claim(self) -> None:
-        own = self._own
-        held = self._store.get(own.name)
-        if held is not None and held not in _forms(own):
-            self._refuse_live_holder(held)
-        if not self._store.swap(own.name, held, own.encode(), self._ttl):
-            raise ConnectionError("another engine claimed the name in the same moment")
-
-    def _refuse_live_holder(self, held: bytes) -> None:
-        name = self._own.name
-        try:
-            holder = Record.decode(held)
-        except NewerRecordError as error:
-            raise errors.ExistsError(f"{self._label} has a record for {name!r}: {error}") from None
-        except ValueError as error:
-            _log.warning("replacing the record for %r in %s: %s", name, self._label, error)
-            return
-        # After a restart on a fixed port, the engine that would answer there is this one.
-        if holder.address != self._own.address and self._answering([holder], _ANSWER_TIMEOUT):
-            raise errors.ExistsError(
-                f"the name {name!r} in {self._label} belongs to a running engine at "
-                f"{holder.address}: stop it, or choose another name or namespace"
-            )
-        _log.info("taking the name %r over from a dead engine at %s", name, holder.address)
-
-    def _renew(self) -> float:
-        if self._joined and not self._closed:
-            trouble = None
-            try:
-                if not self._store.renew(self._own.name, self._own.encode(), self._ttl):
-                    self._lister.doubt()
-                    self._claim()
-            except Exception as error:
-                trouble = error.with_traceback(None)
-                if _is_outage(error):
-                    self._lister.doubt()
-            if not trouble and self._trouble:
-                _log.warning("%s holds the name %r again", self._label, self._own.name)
-            elif trouble and _is_outage(trouble) != _is_outage(self._trouble):
-                _log.warning(
-                    "cannot keep the name %r in %s: %s; transfers go on, and this is retried",
-                    *(self._own.name, self._label, trouble),
-                )
-            self._trouble = trouble
-        # The jitter parts engines that started together.
-        return min(self._ttl / 3, 1 if self._trouble else self._ttl) * _jitter.uniform(0.7, 1)
 
     # Other engines' names.
 
@@ -208,16 +132,13 @@ class Membership(Directory):
             "call engine.wait_for_peers() first"
         )
 
-    def others(self, timeout: float | None) -> dict[str, bytes]:
-        """The other engines' records as they are stored, by name."""
-        return self._others(self._deadline(timeout))
-
     def _others(self, deadline: float) -> dict[str, bytes]:
+        """The other engines' records as they are stored, by name."""
         held = self._ask(self._store.records, deadline)
-        return {name: data for name, data in held.items() if name != self._own.name}
+        return {name: data for name, data in held.items() if name != self._core.name}
 
     def peers(self, labels: dict[str, str], timeout: float | None) -> list[str]:
-        records = readable(held := self.others(timeout))
+        records = readable(held := self._others(self._deadline(timeout)))
         return sorted(
             name
             for name in held
@@ -261,7 +182,7 @@ class Membership(Directory):
                 outage = f"; {error}" if self._is_failing() or not listed else ""
                 break
             # A record outlives a killed engine, so only an answer counts.
-            found |= self._answering(records, min(_ANSWER_TIMEOUT, deadline - time.monotonic()))
+            found |= answering(self, records, min(ANSWER_TIMEOUT, deadline - time.monotonic()))
             if len(found) >= count:
                 return sorted(found)
         missing = ", ".join(map(repr, sorted(listed - found)[:20]))
@@ -315,7 +236,7 @@ class Membership(Directory):
             waiting.setdefault(connection.required_name, set()).add(connection)
         # In random order, so that each gets its turn even if a slow store cuts the round short.
         end = time.monotonic() + _LOOKUP_WAIT
-        for connections in _jitter.sample(list(waiting.values()), len(waiting)):
+        for connections in jitter.sample(list(waiting.values()), len(waiting)):
             if time.monotonic() < end and not self._closed:
                 self._follow(list(connections))
         return max(_FOLLOW_INTERVAL, len(waiting) / _FOLLOW_RATE) if waiting else math.inf
@@ -331,35 +252,13 @@ class Membership(Directory):
         self._addresses[name] = record.address
         return record
 
-    def _answering(self, records: list[Record], timeout: float) -> set[str]:
-        """The names of those whose address leads to an engine of that name."""
-        names = set()
-        with contextlib.ExitStack() as stack:
-            probes = {}
-            for record in records:
-                with contextlib.suppress(errors.InvalidError):
-                    connection = Connection(self._core.handle, record.address, record.name)
-                    stack.callback(connection.close)
-                    probes[record.name] = Submitter(self, connection).submit(
-                        WRITE, EMPTY, {"timeout": max(timeout, 0.001)}
-                    )
-            for name, probe in probes.items():
-                try:
-                    probe.wait()
-                except (errors.UnauthenticatedError, errors.NoPathError):
-                    pass  # unusable for us, but alive
-                except (errors.RefusedError, errors.TimedOutError, errors.PeerLostError):
-                    continue
-                names.add(name)
-        return names
-
     # Waiting for the store.
 
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + min(_native.deadline(timeout) or self._timeout, 1e9)
 
     def _is_failing(self) -> bool:
-        return bool(_is_outage(self._trouble)) or self._thread.busy_for() > _LOOKUP_WAIT
+        return bool(is_outage(self._own.trouble)) or self._thread.busy_for() > _LOOKUP_WAIT
 
     def _lookup_wait(self, timeout: float | None, most: float) -> float:
         """How long a caller that can do without the store may wait for it."""
@@ -382,7 +281,7 @@ class Membership(Directory):
 
     def _ask(self, function: Callable[[], T], deadline: float) -> T:
         """Run a job on the store thread, again after each outage until the deadline."""
-        cause: BaseException | None = self._trouble if _is_outage(self._trouble) else None
+        cause: BaseException | None = self._own.trouble if is_outage(self._own.trouble) else None
         for _ in self._attempts(deadline):
             job = self._thread.submit(function)
             if not job.wait(deadline - time.monotonic()):
@@ -391,26 +290,9 @@ class Membership(Directory):
             cause = job.error
             if isinstance(cause, PermissionError):
                 raise errors.UnauthenticatedError(f"{self._label} refused the login: {cause}")
-            if not _is_outage(cause):
+            if not is_outage(cause):
                 return job.result()
         raise errors.TimedOutError(
             f"the metadata store {self._label} did not answer in time"
             + (f": {cause}" if cause else "")
         )
-
-
-def _forms(own: Record) -> list[bytes]:
-    """What the store may hold for this engine, the likelier first."""
-    return [own.encode(), *[own._replace(leaving=False).encode()] * own.leaving]
-
-
-def _release(store: Backend, own: Record, ttl: float) -> bool:
-    return any(store.swap(own.name, held, None, ttl) for held in _forms(own))
-
-
-def _is_outage(error: BaseException | None) -> bool | None:
-    """Whether the store failed, rather than gave an unwelcome answer. None for no error."""
-    return None if error is None else not isinstance(error, errors.Error)
-
-
-_jitter = random.SystemRandom()  # the host program's own sequence is left alone

@@ -8,7 +8,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from pyxfer.metadata._backend import REQUEST_TIMEOUT, StoreSettings, UnusableError
+from pyxfer.metadata._backend import REQUEST_TIMEOUT, NotReadyError, StoreSettings, UnusableError
 
 # The arguments are the old and the new record, each after a "+" or else empty, and milliseconds.
 _SWAP = """
@@ -23,7 +23,6 @@ _REMEDIES = {
     "MOVED|CLUSTERDOWN|cluster mode": "pyxfer takes one Redis server, not a Cluster",
     "unknown command": "pyxfer takes a Redis server that allows EVAL, and no Sentinel",
     "DB index": "that database does not exist: correct the path, or MC_REDIS_DB_INDEX",
-    "read only|READONLY": "that is a replica: name the primary",
     "Protocol Error": "that is no Redis server",
     "protected mode": "Redis is in protected mode: give it a password",
 }
@@ -91,6 +90,8 @@ class Client:
             raise PermissionError(str(error)) from None
         except redis.RedisError as error:
             self.close()  # after a failover it is a replica, and the host name leads elsewhere
+            if isinstance(error, redis.ReadOnlyError) or "READONLY" in str(error):
+                raise NotReadyError(f"that is a replica: name the primary ({error})") from None
             for words, remedy in _REMEDIES.items():
                 if re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE):
                     raise _UnusableError(f"{remedy} ({error})") from None

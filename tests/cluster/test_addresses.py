@@ -1,6 +1,7 @@
 """Where an engine listens and what it advertises, on hosts as they are set up."""
 
 import contextlib
+import json
 import socket
 import subprocess
 
@@ -164,9 +165,23 @@ def test_what_worked_on_mooncake_works(site, tmp_path, name, metadata, variables
         )
         taken, address = receiver.call(initialize, name, metadata)
         assert taken == port if port else 15000 <= taken <= 17000
+        settings, log = receiver.call(lambda here: (here.engine._session.engine.stats(), here.log))
+        (listen,) = (one["value"] for one in settings["settings"] if one["name"] == "listen")
+        is_unasked = listen.startswith(("0.0.0.0", "[::]")) and "PYXFER_LISTEN" not in variables
+        assert "".join(log).count("PYXFER_LISTEN narrows") == is_unasked, log
         sender.call(initialize, "10.78.0.1", P2P if metadata == P2P else STORE)
         assert sender.call(write, f"{name}:{taken}" if metadata == P2P else name, address) == 0
         assert bytes(receiver.peek(address, 8)) == b"arrived!"
+
+
+def test_our_own_listen_narrows_a_configuration_files_wildcard(tmp_path, monkeypatch):
+    (port,) = stores.free_ports(1)
+    urls = {"prefill_url": f"192.0.2.1:{port}", "decode_url": "192.0.2.2:1"}
+    (path := tmp_path / "config.json").write_text(json.dumps(urls))
+    monkeypatch.setenv("PYXFER_LISTEN", "127.0.0.1")
+    with pyxfer.Engine.from_mooncake_config(path, "prefill") as engine:
+        settings = {one["name"]: one["value"] for one in engine.stats()["settings"]}
+        assert (settings["listen"], engine.address) == (f"127.0.0.1:{port}", urls["prefill_url"])
 
 
 def test_with_no_sign_of_other_hosts_the_stand_in_stays_on_loopback(tmp_path, stack):

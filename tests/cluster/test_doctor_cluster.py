@@ -1,5 +1,6 @@
 """The doctor on an engine's address and store, and on a whole cluster."""
 
+import contextlib
 import json
 import socket
 
@@ -8,6 +9,7 @@ import pytest
 import pyxfer
 from cluster import stores
 from pyxfer._cli import main
+from pyxfer.metadata import _membership
 from pyxfer.metadata._location import parse
 
 
@@ -48,16 +50,20 @@ def test_what_stops_an_engine_is_broken(doctor, variables, words):
     assert words in said(result, "broken") and "hunter2" not in str(result)
 
 
-def test_a_store_that_works_is_left_as_it_was(doctor, url, member):
+def test_a_store_that_works_is_left_as_it_was(doctor, url, member, monkeypatch):
     a = member("a", url).engine
+    monkeypatch.setattr(_membership, "release", lambda *arguments: None)  # as if it still ran
     result = doctor(METADATA=url, NAME="a", ADVERTISE="decode.example")
     assert result["ok"] and "works" in said(result, "ok")
     assert "a running engine holds" in said(result, "warning")
     assert "listening on loopback" in said(result, "warning")
-    assert a.peers() == []
+    with contextlib.closing(parse(url).open()) as client:
+        assert client.names() == [a.name]  # release 1.0 lists whatever is there
 
 
-def test_every_engine_of_a_cluster(doctor, tmp_path, stack, member, make_node, released, capsys):
+def test_every_engine_of_a_cluster(
+    doctor, tmp_path, stack, member, make_node, released, capsys, monkeypatch
+):
     url = stack.enter_context(stores.redis(tmp_path)).url
     assert "no engine" in said(doctor("--cluster", url), "warning")
     good = member("good", url, secret="s", labels={"role": "decode"}).engine
@@ -69,7 +75,14 @@ def test_every_engine_of_a_cluster(doctor, tmp_path, stack, member, make_node, r
     row = f"good {good.address} answers, leaving same {pyxfer.__version__} shm role=decode"
     assert row in " ".join(capsys.readouterr().out.split())
 
+    member("encrypted", url, secret="s", encrypt=True, transports="tcp")
+    result = doctor("--cluster", ENCRYPT="yes")
+    assert [one["state"] for one in result["engines"]] == ["answers", "answers", "refuses"]
+    assert "without `encrypt`" in str(result["findings"]) and "'old'" in said(result, "broken")
+
+    monkeypatch.delenv("PYXFER_ENCRYPT")
     member("other secret", url, secret="t")
+    member("no secret", url, secret="")
     make_node("frozen", metadata=url, peer_timeout=600).freeze()
     make_node("killed", metadata=url, peer_timeout=600).kill()
     client = parse(url).open()
@@ -79,12 +92,14 @@ def test_every_engine_of_a_cluster(doctor, tmp_path, stack, member, make_node, r
     assert {e["name"]: (e["state"], e["secret"], e["transport"]) for e in result["engines"]} == {
         "good": ("answers", "same", "shm"),
         "old": ("answers", "same", "tcp"),
+        "encrypted": ("answers", "same", "tcp"),
+        "no secret": ("refuses", "differs", None),
         "other secret": ("refuses", "differs", None),
         "frozen": ("silent", None, None),
-        "killed": ("refuses", None, None),
+        "killed": ("absent", None, None),
         "rubbish": ("unreadable", None, None),
     }
-    assert said(result, "broken").count("cannot be used") == 4
+    assert said(result, "broken").count("cannot be used") == 5
 
 
 def test_an_engine_with_no_transport_in_common(doctor, tmp_path, stack, member):

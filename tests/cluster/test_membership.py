@@ -6,12 +6,14 @@ import threading
 import pytest
 
 import pyxfer
+from cluster import stores
 from cluster.stores import DictStore
 from harness import PATIENCE, eventually
 from pyxfer.metadata import PeerEvent
 
 DECODE = {"role": "decode"}
 QUIET = 0.8  # several readings of the list
+EACH_CLIENT = pytest.mark.parametrize("server", ["etcd", "redis", "http"], indirect=True)
 
 
 def take(watch, count=1):
@@ -54,6 +56,7 @@ def test_bad_labels_are_explained(labels, words):
         pyxfer.Engine(labels=labels)
 
 
+@EACH_CLIENT
 def test_a_watch_sees_engines_come_and_go(url, member, make_node):
     a, b = member("a", url).engine, member("b", url, labels=DECODE).engine
     watch = a.watch_peers(labels=DECODE)
@@ -71,6 +74,7 @@ def test_a_watch_sees_engines_come_and_go(url, member, make_node):
     assert take(watch) == [("left", "c")]
 
 
+@EACH_CLIENT
 def test_an_engine_that_has_left_finishes_its_work(url, member):
     a, b = member("a", url), member("b", url, peer_timeout=2)
     b.engine.leave(), b.engine.leave()
@@ -82,7 +86,7 @@ def test_an_engine_that_has_left_finishes_its_work(url, member):
     with pytest.raises(pyxfer.ExistsError):
         member("b", url)
     b.engine.close()
-    eventually(lambda: not a.engine._directory.others(None))
+    eventually(lambda: a.engine._directory._store.get("b") is None)
 
 
 def test_leaving_during_an_outage_takes_effect_after_it(member):
@@ -171,3 +175,10 @@ def test_the_release_and_this_version_share_a_store(url, member, make_node, rele
     new.leave()
     old.connect("new")
     new.connect("old")
+
+
+def test_a_running_engine_that_cannot_encrypt_keeps_its_name(tmp_path, stack, make_node, released):
+    url = stack.enter_context(stores.redis(tmp_path)).url
+    make_node("old", metadata=url, secret="s", env=released)
+    with pytest.raises(pyxfer.ExistsError):
+        pyxfer.Engine("old", metadata=url, secret="s", encrypt=True)

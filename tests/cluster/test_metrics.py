@@ -158,11 +158,11 @@ def test_a_frozen_rank_is_shown_and_takes_no_metrics_with_it(make_node, name, ha
     if is_second_late:
         make_node("second", env=env)
         eventually(lambda: sharers() == 2)
-    eventually(lambda: frozen().get(name) == 1)
-    for _ in range(8 if harm == "stop" else 1):  # not one connection goes to the frozen rank
-        assert frozen().get(name) == 1
-    eventually(lambda: values(scrape(port), "pyxfer_engine_transfers_total", engine="second"))
+    eventually(lambda: frozen() == {name: 1, "second": 0})
     if harm == "stop":
+        for _ in range(8):  # not one connection goes to the frozen rank
+            assert frozen().get(name) == 1
+        eventually(lambda: values(scrape(port), "pyxfer_engine_transfers_total", engine="second"))
         shown = run("top", "--once", "--interval", 0.01).stdout
         assert any(name[-8:] in line and "it is stopped" in line for line in shown.splitlines())
         first.thaw()

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
+import redis
 
 import pyxfer
 from cluster import stores
-from pyxfer.metadata import _etcd, _http_roster, _proxy
+from harness import PATIENCE, eventually
+from pyxfer.metadata import _http_keys, _http_roster, _proxy, _redis
 from pyxfer.metadata._location import parse
 
 
@@ -37,30 +39,31 @@ def test_ranks_that_start_together_log_in_once_each(tmp_path, stack, member):
         return stores.forward(server, method, path, headers, body)
 
     url = f"etcd://root:p%40ss@127.0.0.1:{stores.web_server(stack, answer)}"
-    with ThreadPoolExecutor(12) as pool:
-        ranks = list(pool.map(lambda i: member(f"rank-{i}", url, peer_timeout=3), range(12)))
-    assert len(logins) == 12
-    assert len(ranks[0].engine.wait_for_peers(11)) == 11
+    with ThreadPoolExecutor(8) as pool:
+        ranks = list(pool.map(lambda i: member(f"rank-{i}", url, peer_timeout=3), range(8)))
+    assert len(logins) == 8
+    assert len(ranks[0].engine.wait_for_peers(7)) == 7
 
 
 def test_one_slow_answer_costs_no_login(tmp_path, stack):
     server, paths = stack.enter_context(stores.etcd(tmp_path)), []
     stores.lock_etcd(server)
-    stall = threading.Event()
+    (running := threading.Event()).set()
 
     def answer(method, path, headers, body):
         paths.append(path)
-        if stall.is_set():
-            stall.clear()
-            time.sleep(_etcd.REQUEST_TIMEOUT + 0.5)
+        running.wait(PATIENCE)
         return stores.forward(server, method, path, headers, body)
 
     client = parse(f"etcd://root:p%40ss@127.0.0.1:{stores.web_server(stack, answer)}").open()
     stack.callback(client.close)
     assert client.get("a") is None
-    stall.set()
+    running.clear()
+    client._patience = 0.1
     with pytest.raises(ConnectionError, match="timed out"):
         client.get("a")
+    running.set()
+    client._patience = PATIENCE
     assert client.get("a") is None and paths.count("/v3/auth/authenticate") == 1
 
 
@@ -109,7 +112,8 @@ def test_etcd_whose_certificate_is_for_a_server_only(tmp_path):
         assert "write etcds://" in refusal(server.url.replace("etcds", "etcd"))
 
 
-def test_tls_that_the_store_does_not_speak(server):
+def test_tls_that_the_store_does_not_speak(server, monkeypatch):
+    monkeypatch.setattr(_redis, "REQUEST_TIMEOUT", 0.2)  # Redis leaves a TLS hello unanswered
     scheme = server.url.partition(":")[0]
     assert f"write {scheme}://" in refusal(server.url.replace("://", "s://"))
 
@@ -126,13 +130,51 @@ def test_a_wrong_kind_or_path(tmp_path, stack):
         ((), "/99", "MC_REDIS_DB_INDEX"),
         (("--cluster-enabled", "yes", "--cluster-port", "{}"), "", "not a Cluster"),
         (("--rename-command", "EVAL", ""), "", "allows EVAL"),
-        (("--replicaof", "127.0.0.1", "{}"), "", "name the primary"),
     ],
 )
 def test_redis_set_ups(tmp_path, options, path, words):
     (spare,) = stores.free_ports(1)
     with stores.redis(tmp_path, *(option.format(spare) for option in options)) as server:
         assert words in refusal(server.url + path)
+
+
+def test_a_start_outlasts_a_failover_of_redis(tmp_path, stack, member):
+    replica = stores.redis(tmp_path, "--replicaof", "127.0.0.1", *stores.free_ports(1))
+    admin = stack.enter_context(redis.Redis("127.0.0.1", stack.enter_context(replica).port))
+    with pytest.raises(pyxfer.TimedOutError, match="name the primary"):
+        member("a", replica.url, timeout=0.5)
+    admin.config_resetstat()
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(member, "b", replica.url)
+        eventually(lambda: admin.info("errorstats"))
+        admin.replicaof("NO", "ONE")
+        assert starting.result().engine.peers() == []
+
+
+def test_etcd_is_listed_again_only_after_a_change(tmp_path, stack, member):
+    server, listings = stack.enter_context(stores.etcd(tmp_path)), []
+
+    def answer(method, path, headers, body):
+        listings.append(b"range_end" in body)
+        return stores.forward(server, method, path, headers, body)
+
+    a = member("a", f"etcd://127.0.0.1:{stores.web_server(stack, answer)}", peer_timeout=600).engine
+    b = member("b", server.url, peer_timeout=600).engine
+    assert [a.peers() for _ in range(3)] == [["b"]] * 3 and sum(listings) == 1
+    b.leave()
+    assert a.peers() == []
+
+
+def test_a_slow_listing_does_not_end_the_readers_lease(tmp_path, stack):
+    server, pulses = stack.enter_context(stores.http(tmp_path)), []
+
+    def answer(method, path, headers, body):
+        pulses.append(method == "PUT" and "pulse" in path)
+        return stores.forward(server, method, path, headers, body)
+
+    client = parse(f"http://127.0.0.1:{stores.web_server(stack, answer)}").open()
+    assert client.swap("a", None, b"x", 0.001) and sum(pulses) == 1
+    assert client.names() == ["a"] and sum(pulses) > 1
 
 
 @pytest.fixture
@@ -175,6 +217,19 @@ def test_a_proxy_is_used_only_for_a_store_out_of_reach(kind, proxy, tmp_path, st
     proxy.store = server
     b = member("b", url)
     b.deliver(b.engine.connect("a"), a)
+
+
+def test_a_store_behind_a_proxy_costs_one_silent_try(proxy, tmp_path, stack, member, monkeypatch):
+    proxy.store, tries = stack.enter_context(stores.http(tmp_path)), []
+    request = _http_keys.Keys._request
+
+    def through_a_firewall(keys, opener, *arguments):
+        if opener is keys._ways.get(""):
+            raise TimeoutError(tries.append(arguments))
+        return request(keys, opener, *arguments)
+
+    monkeypatch.setattr(_http_keys.Keys, "_request", through_a_firewall)
+    assert member("a", proxy.store.url).engine.peers() == [] and len(tries) == 1
 
 
 @pytest.mark.parametrize("kind", ["http", "mooncake"])

@@ -11,9 +11,10 @@ import pytest
 import pyxfer
 import pyxfer.metrics
 from cluster.commands import run
+from cluster.stores import DictStore, free_ports
 from harness import MIB, ROOT, eventually, flood
-from pyxfer import _monitor
 from pyxfer._cli import _show, top
+from pyxfer.metadata._record import Record
 
 
 def series(engine, name, label=None):
@@ -23,6 +24,14 @@ def series(engine, name, label=None):
         for sample in family.samples
         if sample.name == name and sample.labels["address"] == engine.address and sample.value
     }
+
+
+def screen(*engines):
+    """What `top` shows, less the engines of other tests."""
+    with (console := _show.console()).capture() as shown:
+        reports = [one.stats() | {"pid": 1, "time": 0} for one in engines]
+        console.print(top._render({"nics": [], "engines": [top._compare(r, r) for r in reports]}))
+    return "\n".join(" ".join(line.split()) for line in shown.get().splitlines())
 
 
 def alerts(*engines):
@@ -74,10 +83,29 @@ def test_failures_raise_the_alert_at_the_end_that_sees_them(engine, target, capl
     assert alerts(engine) == [1]
 
 
-def test_refused_handshakes_are_exported_by_reason(engine, monkeypatch):
-    report = engine.stats() | {"refused_handshakes": {"wrong secret": 5}}
-    monkeypatch.setattr(_monitor, "own_reports", lambda: [report])
-    assert series(engine, "pyxfer_engine_refused_handshakes_total", "reason") == {"wrong secret": 5}
+def test_probes_of_dead_records_raise_no_alert(make_engine):
+    store, nowhere = DictStore(), f"127.0.0.1:{free_ports(1)[0]}"
+    store.records = {name: Record(name, nowhere, 1).encode() for name in ("restarted", "dead")}
+    engine = make_engine("restarted", metadata=store)
+    with pytest.raises(pyxfer.TimedOutError):
+        engine.wait_for_peers(1, timeout=0.1)
+    assert alerts(engine) == [0] and engine.stats()["errors_by_status"] == {}
+    with pytest.raises(pyxfer.RefusedError):
+        engine.connect("dead")
+    assert alerts(engine) == [1]
+
+
+def test_refused_callers_are_counted_by_reason(make_engine):
+    engine, stranger = make_engine("decode", secret="ours"), make_engine(secret="theirs")
+    for _ in range(3):
+        with pytest.raises(pyxfer.UnauthenticatedError):
+            stranger.connect(engine.address)
+    host, _, port = engine.address.rpartition(":")
+    with socket.create_connection((host, int(port))) as health_probe:
+        health_probe.sendall(b"GET /healthz HTTP/1.1\r\nHost: decode\r\n\r\n")
+        name, counts = "pyxfer_engine_refused_handshakes_total", {"wrong_secret": 3}
+        eventually(lambda: series(engine, name, "reason") == counts | {"other_protocol": 1})
+    assert "decode refused handshakes wrong_secret: 3, other_protocol: 1" in screen(engine)
 
 
 def test_grants_and_transfers_say_what_they_wait_for(make_engine, stack):
@@ -112,10 +140,7 @@ def test_grants_and_transfers_say_what_they_wait_for(make_engine, stack):
         return [one for one in reading["engines"] if one["address"] == receiver.address]
 
     assert eventually(shown)[0]["grants_by_wait"] == {"first transfer": 1, "next transfer": 1}
-    with (console := _show.console()).capture() as screen:
-        reports = [one.stats() | {"pid": 1, "time": 0} for one in (sender, receiver)]
-        console.print(top._render({"nics": [], "engines": [top._compare(r, r) for r in reports]}))
-    lines = "\n".join(" ".join(line.split()) for line in screen.get().splitlines())
+    lines = screen(sender, receiver)
     assert "sender transfer mistyped receiver grant" in lines and "1 of 2 senders" in lines
     assert "receiver incoming mistyped sender expect" in lines and "\x1b" not in lines
     for handle in held[:2]:
