@@ -35,7 +35,7 @@ class Lister:
         self._thread, self._read, self._own_name, self._ttl = thread, read, own_name, ttl
         self._job: Job[None] | None = None
         self._listing: Listing | None = None
-        self._due = self._doubted_until = 0.0
+        self._due = self._doubted_until = self._last_spent = 0.0
         self._has_doubt = self._lacked_own = False
         self.refusal: str | None = None  # of the login
 
@@ -62,6 +62,8 @@ class Lister:
                 self._doubted_until = time.monotonic() + self._ttl
             self._has_doubt, self._lacked_own, self.refusal = False, lacks_own, None
             self._listing = Listing(taken, records, taken < self._doubted_until)
-            spent = time.monotonic() - taken
+            # One slow reading, as while etcd elects a leader, is no sign of load.
+            now_spent = time.monotonic() - taken
+            spent, self._last_spent = min(now_spent, self._last_spent), now_spent
             pause = max(_INTERVAL, len(records) / _RECORDS_PER_SECOND, spent / _MOST_BUSY - spent)
         self._due = time.monotonic() + pause

@@ -32,6 +32,10 @@ class _UnusableError(UnusableError, redis.RedisError):
     pass
 
 
+class _ReplicaError(NotReadyError, redis.RedisError):
+    pass
+
+
 class Client:
     has_answered = False  # Redis is never busy for long
 
@@ -91,7 +95,7 @@ class Client:
         except redis.RedisError as error:
             self.close()  # after a failover it is a replica, and the host name leads elsewhere
             if isinstance(error, redis.ReadOnlyError) or "READONLY" in str(error):
-                raise NotReadyError(f"that is a replica: name the primary ({error})") from None
+                raise _ReplicaError(f"that is a replica: name the primary ({error})") from None
             for words, remedy in _REMEDIES.items():
                 if re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE):
                     raise _UnusableError(f"{remedy} ({error})") from None

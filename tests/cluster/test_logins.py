@@ -9,6 +9,7 @@ import pytest
 
 import pyxfer
 from cluster import stores
+from pyxfer.metadata import _etcd
 
 
 def exchange(member, url):
@@ -48,9 +49,10 @@ def test_a_netrc_does_not_replace_etcds_token(tmp_path, stack, member, monkeypat
     exchange(member, with_login(server.url, "root:p@ss"))
 
 
-def test_a_token_from_before_etcd_was_restored_is_given_up(tmp_path, stack, member):
+def test_a_token_from_before_etcd_was_restored_is_given_up(tmp_path, stack, member, monkeypatch):
     """A token names a place in etcd's log, and etcd answers only once it has got that far."""
     server = stack.enter_context(stores.etcd(tmp_path))
+    monkeypatch.setattr(_etcd, "_MOST_PATIENCE", _etcd.REQUEST_TIMEOUT)
     for _ in range(30):
         member("first", server.url).engine.close()
     stores.lock_etcd(server)

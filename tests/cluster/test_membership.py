@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
@@ -9,7 +10,7 @@ import pyxfer
 from cluster import stores
 from cluster.stores import DictStore
 from harness import PATIENCE, eventually
-from pyxfer.metadata import PeerEvent
+from pyxfer.metadata import PeerEvent, _listing
 
 DECODE = {"role": "decode"}
 QUIET = 0.8  # several readings of the list
@@ -159,6 +160,16 @@ def test_async_for_survives_cancellation_and_a_hung_store(member, stack):
         return [kind async for kind in follow()]
 
     assert asyncio.run(kinds()) == ["joined", "left"]
+
+
+def test_one_slow_reading_does_not_put_the_next_off(member):
+    store = DictStore()
+    a, b = member("a", store).engine, member("b", store)
+    store.names = lambda names=store.names: time.sleep(0.3) or names()
+    assert take(a.watch_peers()) == [("joined", b.engine.name)]
+    lister = a._directory._lister
+    eventually(lambda: lister._job.done)
+    assert lister._due < time.monotonic() + _listing._INTERVAL
 
 
 def test_without_a_store_there_is_nothing_to_watch_or_leave(engine):
