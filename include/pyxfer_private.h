@@ -5,6 +5,7 @@
 #include <pyxfer.h>
 
 /* More bits for a transfer's `flags`. */
+#define PYXFER_PROBE 67108864         /* its failure is an answer, and no counter has it */
 #define PYXFER_DETACHED 134217728     /* it gets no handle, and nobody hears how it ends */
 #define PYXFER_LENIENT 268435456      /* the two limits below hold, in place of the usual ones */
 #define PYXFER_PIECES_LATER 536870912 /* see pyxfer_supply() */

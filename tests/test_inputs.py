@@ -14,7 +14,7 @@ import pytest
 
 import pyxfer
 from harness import pattern
-from pyxfer import _memory, _native
+from pyxfer import _memory, _native, _submit
 from pyxfer._arrays import uint64_array
 from pyxfer._native import _ERRORS, ffi, lib
 from pyxfer._options import fill
@@ -388,3 +388,10 @@ def test_the_c_calls_refuse_what_they_would_misread(engine):
     directions, memory = lib.PYXFER_READ | lib.PYXFER_WRITE, ffi.new("char[8]")
     status = lib.pyxfer_register(engine._handle, memory, 8, ffi.NULL, directions, key)
     assert status == lib.PYXFER_INVALID
+
+
+def test_an_unknown_flag_is_refused(engine, target):
+    peer = engine.connect(target.address)
+    submitter = _submit.Submitter(engine, peer._connection, 1 << 16)
+    with pytest.raises(pyxfer.InvalidError, match="does not know"):
+        submitter.submit(_submit.WRITE, _submit.EMPTY)

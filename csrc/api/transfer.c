@@ -5,7 +5,7 @@
 
 #define KNOWN_FLAGS                                                                                \
     ((2 * PYXFER_ABORT - 1) | PYXFER_DETACHED | PYXFER_LENIENT | PYXFER_PIECES_LATER |             \
-     PYXFER_UNCOUNTED)
+     PYXFER_UNCOUNTED | PYXFER_PROBE)
 
 static pyxfer_status check_timeout(double timeout)
 {
@@ -41,7 +41,7 @@ static pyxfer_status read_options(const pyxfer_transfer_options *given,
     else if (call_read_struct(options, sizeof *options, given, "pyxfer_transfer_options"))
         return PYXFER_INVALID;
     uint32_t flags = options->flags;
-    if (flags > KNOWN_FLAGS)
+    if (flags & ~(uint32_t)KNOWN_FLAGS)
         return call_invalid("flags has bits that this release does not know");
     if (flags & PYXFER_MORE && !(flags & PYXFER_HAS_REQUEST))
         return call_invalid("only a transfer with a request id can promise more");

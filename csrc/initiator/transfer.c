@@ -324,7 +324,8 @@ static void complete(struct transfer *transfer)
 {
     if (transfer->flags & PYXFER_DETACHED)
         complete_detached(transfer);
-    count(transfer);
+    if (!(transfer->flags & PYXFER_PROBE && transfer->handle.error.status))
+        count(transfer);
     list_remove(&transfer->node);
     batch_free(&transfer->batch);
     transfer->peer->unfinished--;

@@ -68,11 +68,27 @@ def for_host(host: str, port: int) -> dict[str, str]:
         return {"listen": join_address(_wildcard(host), port)}
     if kind not in _INDIRECT:
         return {"listen": join_address(host, port)}
-    say_once(
-        f"{host!r} {kind.value}, so this engine listens on every interface, as Mooncake does: "
-        "PYXFER_LISTEN narrows that"
-    )
-    return {"listen": join_address(_wildcard(host), port), "advertise": join_address(host, 0)}
+    everywhere = _everywhere(host, f"{host!r} {kind.value}")
+    return {"listen": join_address(everywhere, port), "advertise": join_address(host, 0)}
+
+
+def for_config_file(host: str, port: int) -> dict[str, str]:
+    """The file outranks PYXFER_LISTEN, unless its host cannot be listened on."""
+    if variable("PYXFER_LISTEN") and _classify(host) in _INDIRECT:
+        found = _beside_own_listen(host, "the host in Mooncake's configuration", port)
+    else:
+        found = for_host(host, port)
+    return without_our_own(found, "advertise")
+
+
+def _everywhere(host: str, reason: str) -> str:
+    """Every interface, where nobody has asked for that."""
+    if not variable("PYXFER_LISTEN"):
+        say_once(
+            f"{reason}, so this engine listens on every interface, as Mooncake does: "
+            "PYXFER_LISTEN narrows that"
+        )
+    return _wildcard(host)
 
 
 def without_our_own(found: dict[str, str], *names: str) -> dict[str, str]:
@@ -85,8 +101,10 @@ def _host_for_store(host: str, metadata: str, is_legacy: bool) -> str:
     kind = _classify(host)
     if kind in (_Host.OWN, _Host.WILDCARD) or (is_legacy and kind is not _Host.UNKNOWN):
         return host
-    if kind in (_Host.MAPPED, _Host.FOREIGN) or _is_elsewhere(metadata):
-        return _wildcard(host)
+    if kind in (_Host.MAPPED, _Host.FOREIGN):
+        return _everywhere(host, f"{host!r} {kind.value}")
+    if _is_elsewhere(metadata):
+        return _everywhere(host, "the store is not on loopback, and the name gives no way here")
     return ""
 
 
@@ -102,7 +120,7 @@ def _host_for_none(name: str, metadata: str) -> str:
     """Nothing here shows that there are other hosts, so registered memory is not opened to any."""
     advertised = split_address(variable("PYXFER_ADVERTISE"))[0]
     if advertised and _classify(advertised) is not _Host.LOOPBACK:
-        return _wildcard(advertised)
+        return _everywhere(advertised, "PYXFER_ADVERTISE is set")
     remedy = "give it this host's address" if is_peer_to_peer(metadata) else None
     say_once(
         "initialize was given no host that other hosts can reach, so this engine listens on "
@@ -129,8 +147,9 @@ def _beside_own_listen(called: str, source: str, fixed_port: int) -> dict[str, s
             )
     if port and fixed_port and port != fixed_port:
         say_once(
-            f"PYXFER_LISTEN is {setting!r}, so MC_LEGACY_RPC_PORT_BINDING does not get port "
-            f"{fixed_port}: take the port out of PYXFER_LISTEN"
+            f"PYXFER_LISTEN is {setting!r}, so this engine does not get port {fixed_port}, which "
+            "MC_LEGACY_RPC_PORT_BINDING or Mooncake's configuration asks for: take the port out "
+            "of PYXFER_LISTEN"
         )
     elif port and any(map(variable, _RANGE)) and port not in _port_range():
         say_once(
