@@ -2,16 +2,19 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 import pyxfer
+from cluster import stores
 from cluster.stores import DictStore
 from harness import PATIENCE, eventually
-from pyxfer.metadata import PeerEvent
+from pyxfer.metadata import PeerEvent, _listing
 
 DECODE = {"role": "decode"}
 QUIET = 0.8  # several readings of the list
+EACH_CLIENT = pytest.mark.parametrize("server", ["etcd", "redis", "http"], indirect=True)
 
 
 def take(watch, count=1):
@@ -54,6 +57,7 @@ def test_bad_labels_are_explained(labels, words):
         pyxfer.Engine(labels=labels)
 
 
+@EACH_CLIENT
 def test_a_watch_sees_engines_come_and_go(url, member, make_node):
     a, b = member("a", url).engine, member("b", url, labels=DECODE).engine
     watch = a.watch_peers(labels=DECODE)
@@ -71,6 +75,7 @@ def test_a_watch_sees_engines_come_and_go(url, member, make_node):
     assert take(watch) == [("left", "c")]
 
 
+@EACH_CLIENT
 def test_an_engine_that_has_left_finishes_its_work(url, member):
     a, b = member("a", url), member("b", url, peer_timeout=2)
     b.engine.leave(), b.engine.leave()
@@ -82,7 +87,7 @@ def test_an_engine_that_has_left_finishes_its_work(url, member):
     with pytest.raises(pyxfer.ExistsError):
         member("b", url)
     b.engine.close()
-    eventually(lambda: not a.engine._directory.others(None))
+    eventually(lambda: a.engine._directory._store.get("b") is None)
 
 
 def test_leaving_during_an_outage_takes_effect_after_it(member):
@@ -157,6 +162,16 @@ def test_async_for_survives_cancellation_and_a_hung_store(member, stack):
     assert asyncio.run(kinds()) == ["joined", "left"]
 
 
+def test_one_slow_reading_does_not_put_the_next_off(member):
+    store = DictStore()
+    a, b = member("a", store).engine, member("b", store)
+    store.names = lambda names=store.names: time.sleep(0.3) or names()
+    assert take(a.watch_peers()) == [("joined", b.engine.name)]
+    lister = a._directory._lister
+    eventually(lambda: lister._job.done)
+    assert lister._due < time.monotonic() + _listing._INTERVAL
+
+
 def test_without_a_store_there_is_nothing_to_watch_or_leave(engine):
     engine.leave()
     with pytest.raises(pyxfer.InvalidError, match="metadata="):
@@ -171,3 +186,10 @@ def test_the_release_and_this_version_share_a_store(url, member, make_node, rele
     new.leave()
     old.connect("new")
     new.connect("old")
+
+
+def test_a_running_engine_that_cannot_encrypt_keeps_its_name(tmp_path, stack, make_node, released):
+    url = stack.enter_context(stores.redis(tmp_path)).url
+    make_node("old", metadata=url, secret="s", env=released)
+    with pytest.raises(pyxfer.ExistsError):
+        pyxfer.Engine("old", metadata=url, secret="s", encrypt=True)
