@@ -295,7 +295,7 @@ static void count(const struct transfer *transfer)
     struct initiator *engine = transfer->peer->initiator;
     peer->retries += transfer->retries;
     if (transfer->handle.error.status) {
-        if (transfer->flags & PYXFER_UNCOUNTED) /* it is none of the user's */
+        if (transfer->flags & (PYXFER_UNCOUNTED | PYXFER_PROBE)) /* it is none of the user's */
             return;
         peer->errors++;
         engine->errors++;
@@ -326,8 +326,7 @@ static void complete(struct transfer *transfer)
 {
     if (transfer->flags & PYXFER_DETACHED)
         complete_detached(transfer);
-    if (!(transfer->flags & PYXFER_PROBE && transfer->handle.error.status))
-        count(transfer);
+    count(transfer);
     list_remove(&transfer->node);
     batch_free(&transfer->batch);
     transfer->peer->unfinished--;
