@@ -36,7 +36,7 @@ struct outgoing_rail {
     int reaped;            /* of the posted slices: how many the NIC has finished */
     int confirming;        /* and how many of those wait for this ticket */
     uint64_t ticket;
-    bool is_gpu_full;
+    bool is_queue_full;
     int64_t heartbeat_due;
     struct rail_direction sending, receiving;
 };

@@ -46,10 +46,10 @@ static size_t begin_frame(struct writer *out, const struct slice *slice, size_t 
 
 /* Unless the caller `is_user` of the transfer, its count is closed, and the pieces are never looked
  * at. NULL if there is no memory. */
-static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice *slice,
-                                       struct expansion *scratch, bool is_user)
+static struct deferred_payload *new_deferred(struct outgoing_rail *rail, struct slice *slice,
+                                             struct expansion *scratch, bool is_user)
 {
-    struct gpu_payload *payload = gpu_payload_new(&rail->rail);
+    struct deferred_payload *payload = deferred_new(&rail->rail);
     if (!payload)
         return NULL;
     payload->owner = slice;
@@ -60,17 +60,17 @@ static struct gpu_payload *list_on_gpu(struct outgoing_rail *rail, struct slice 
         batch_list(&slice->transfer->batch, slice->extent, slice->pieces, scratch,
                    &payload->listing))
         return payload;
-    gpu_payload_discard(&rail->rail, payload);
+    deferred_discard(&rail->rail, payload);
     return NULL;
 }
 
 /* Returns false if there is no memory. */
-static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
+static bool write_deferred_frame(struct outgoing_rail *rail, struct slice *slice)
 {
     const struct pieces *pieces = &rail->sending.expansion.pieces;
     bool has_buffers =
         slice->is_on_device && rail->rail.connection->ops->post && pieces->has_buffers;
-    struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->sending.expansion, true);
+    struct deferred_payload *payload = new_deferred(rail, slice, &rail->sending.expansion, true);
     if (!payload)
         return false;
     bool writes = slice->transfer->writes;
@@ -86,7 +86,7 @@ static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
     }
     frame_end(out, start);
     slice->is_off_wire = writes && !out->failed;
-    (slice->is_off_wire ? gpu_payload_send : gpu_payload_discard)(&rail->rail, payload);
+    (slice->is_off_wire ? deferred_queue_outgoing : deferred_discard)(&rail->rail, payload);
     if (has_buffers && slice->is_off_wire)
         buffered_choose(&rail->rail, payload, pieces->remotes[0]->location.uuid);
     return !out->failed;
@@ -96,8 +96,8 @@ static bool write_gpu_frame(struct outgoing_rail *rail, struct slice *slice)
 static bool start_own(struct outgoing_rail *rail, struct slice *slice)
 {
     struct expansion *expansion = &rail->sending.expansion;
-    struct gpu_payload *payload =
-        expand(slice, expansion) ? list_on_gpu(rail, slice, expansion, true) : NULL;
+    struct deferred_payload *payload =
+        expand(slice, expansion) ? new_deferred(rail, slice, expansion, true) : NULL;
     slice->is_off_wire = payload;
     if (payload)
         file_payload_start_own(&rail->rail, payload, &expansion->pieces);
@@ -169,7 +169,8 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
     rail->rail.task.has_worked = true;
     /* A file has no address to give a NIC. */
     if (slice->is_own || slice->is_in_file) {
-        bool has_started = slice->is_own ? start_own(rail, slice) : write_gpu_frame(rail, slice);
+        bool has_started =
+            slice->is_own ? start_own(rail, slice) : write_deferred_frame(rail, slice);
         use_count_release(users);
         return has_started ? PYXFER_OK : error_no_memory(error);
     }
@@ -180,7 +181,7 @@ static pyxfer_status start_slice(struct outgoing_rail *rail, struct slice *slice
     }
     enum posting result = post(rail, slice);
     if (result == POST_DECLINED) {
-        bool is_written = !slice->is_on_device || write_gpu_frame(rail, slice);
+        bool is_written = !slice->is_on_device || write_deferred_frame(rail, slice);
         if (!slice->is_on_device)
             write_frame(rail, slice);
         use_count_release(users);
@@ -200,10 +201,10 @@ int request_next_output(struct rail *base)
     bool was_posting = rail->posting;
     if (was_posting && post(rail, rail->posting) == POST_FAILED)
         return -1;
-    bool had_room = !was_posting && !rail->is_gpu_full;
-    rail->is_gpu_full = base->gpu.out.payload_count == MAX_OUTGOING_GPU_PAYLOADS;
-    bool has_room = !rail->posting && !rail->is_gpu_full;
-    /* The target's pings go unread while we wait for our GPU. */
+    bool had_room = !was_posting && !rail->is_queue_full;
+    rail->is_queue_full = base->deferred.out.payload_count == MAX_OUTGOING_DEFERRED;
+    bool has_room = !rail->posting && !rail->is_queue_full;
+    /* The target's pings go unread while we wait for our GPU or disk. */
     bool beats = base->in.is_held && clock_now() >= rail->heartbeat_due;
     if (!task_is(&base->task, TASK_WOKEN) && (had_room || !has_room) && !beats)
         return 0;
@@ -239,7 +240,7 @@ static struct slice *oldest_unanswered(const struct outgoing_rail *rail)
     return NULL;
 }
 
-void request_gpu_begins(struct rail *base, struct gpu_payload *payload)
+void request_deferred_begins(struct rail *base, struct deferred_payload *payload)
 {
     struct outgoing_rail *rail = outgoing_rail_of(base);
     struct slice *slice = rail->sending.slice = payload->owner;
@@ -249,7 +250,8 @@ void request_gpu_begins(struct rail *base, struct gpu_payload *payload)
     domain_unlock(base->task.domain);
 }
 
-pyxfer_status request_gpu_done(struct rail *base, struct gpu_payload *payload, bool was_sent)
+pyxfer_status request_deferred_done(struct rail *base, struct deferred_payload *payload,
+                                    bool was_sent)
 {
     struct outgoing_rail *rail = outgoing_rail_of(base);
     struct slice *slice = payload->owner;
@@ -271,19 +273,20 @@ pyxfer_status request_gpu_done(struct rail *base, struct gpu_payload *payload, b
     return PYXFER_OK;
 }
 
-static pyxfer_status receive_gpu_data(struct outgoing_rail *rail, struct slice *slice,
+static pyxfer_status receive_deferred(struct outgoing_rail *rail, struct slice *slice,
                                       bool is_buffered, struct error *error)
 {
     struct use_count *users = &slice->transfer->handle.users;
     bool is_user = use_count_acquire(users);
-    struct gpu_payload *payload = list_on_gpu(rail, slice, &rail->receiving.expansion, is_user);
+    struct deferred_payload *payload =
+        new_deferred(rail, slice, &rail->receiving.expansion, is_user);
     if (is_user)
         use_count_release(users);
     if (!payload)
         return error_no_memory(error);
     rail->receiving.slice = slice;
     slice->is_copying = true;
-    gpu_payload_receive(&rail->rail, payload);
+    deferred_queue_incoming(&rail->rail, payload);
     return is_buffered ? buffered_accept(&rail->rail, payload) : PYXFER_OK;
 }
 
@@ -294,7 +297,7 @@ static pyxfer_status receive_data(struct outgoing_rail *rail, bool is_buffered, 
         (is_buffered && !slice->is_on_device))
         return wire_violation(error, "data that nobody asked for");
     if (slice->is_on_device || slice->is_in_file)
-        return receive_gpu_data(rail, slice, is_buffered, error);
+        return receive_deferred(rail, slice, is_buffered, error);
     struct use_count *users = &slice->transfer->handle.users;
     /* If the count is closed, the payload finds it so too, and never looks at the spans. */
     if (use_count_acquire(users)) {
@@ -361,12 +364,12 @@ static int confirm_reaped(struct outgoing_rail *rail)
         if (needs_flush)
             rail->ticket = device_ask(devices, DEVICE_FLUSH);
         if (rail->ticket)
-            rail->rail.gpu.last_progress = clock_now();
+            rail->rail.deferred.last_progress = clock_now();
     }
     pyxfer_status status = rail->ticket
                                ? device_poll(devices, rail->ticket, &rail->rail.connection->error)
                                : PYXFER_OK;
-    rail->rail.gpu.is_waiting |= status == PYXFER_PENDING;
+    rail->rail.deferred.is_waiting |= status == PYXFER_PENDING;
     if (status)
         return status == PYXFER_PENDING ? 0 : -1;
     int count = rail->confirming;
@@ -404,7 +407,7 @@ static int reap_posted(struct outgoing_rail *rail)
 
 int request_reap(struct rail *base)
 {
-    int collected = base->gpu.own.payload_count ? gpu_collect_own(base) : 0;
+    int collected = base->deferred.own.payload_count ? deferred_collect_own(base) : 0;
     int reaped = collected < 0 ? -1 : reap_posted(outgoing_rail_of(base));
     return reaped ? reaped : collected;
 }

@@ -23,8 +23,8 @@ struct slice {
     bool is_own;       /* see rail/file.h */
     bool is_on_device, needs_flush, needs_local_flush;
     uint64_t remaps; /* device_remap_count() before a NIC was given it */
-    /* For its rail's owner. It is off the wire while its frame waits for our GPU, or its answer has
-     * come and the GPU is still copying. */
+    /* For its rail's owner. It is off the wire while its frame waits for our GPU or disk, or its
+     * answer has come and they are still at work. */
     bool is_off_wire, is_copying;
 };
 

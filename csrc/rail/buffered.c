@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-_Static_assert(MAX_OUTGOING_GPU_PAYLOADS <= MAX_BUFFER_REQUESTS, "each makes one");
+_Static_assert(MAX_OUTGOING_DEFERRED <= MAX_BUFFER_REQUESTS, "each makes one");
 
 static bool fits_buffer(struct piece_cursor pieces)
 {
@@ -10,7 +10,7 @@ static bool fits_buffer(struct piece_cursor pieces)
     return !pieces.bytes;
 }
 
-static struct iovec bytes_of(const struct gpu_payload *payload)
+static struct iovec bytes_of(const struct deferred_payload *payload)
 {
     return (struct iovec){payload->buffered.buffer->address + payload->buffered.skew,
                           payload->bytes};
@@ -24,7 +24,7 @@ static void release_buffer(struct buffered *buffered)
 
 /* ---------------------------------------------------------------------------------- sending */
 
-void buffered_choose(struct rail *rail, struct gpu_payload *payload, const uint8_t *far_gpu)
+void buffered_choose(struct rail *rail, struct deferred_payload *payload, const uint8_t *far_gpu)
 {
     struct connection *connection = rail->connection;
     struct buffered *buffered = &payload->buffered;
@@ -45,12 +45,12 @@ static void give_up(struct buffered *buffered)
     buffered->stage = BUFFERED_NOT;
 }
 
-static void start_gathering(struct rail *rail, struct gpu_payload *payload)
+static void start_gathering(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_buffers *own = &rail->gpu.buffers;
     struct buffered *buffered = &payload->buffered;
     struct buffer_pool *pool = &buffered->buffers->outgoing;
-    if (!gpu_payload_acquire(payload)) {
+    if (!deferred_acquire(payload)) {
         give_up(buffered);
         return;
     }
@@ -60,7 +60,7 @@ static void start_gathering(struct rail *rail, struct gpu_payload *payload)
         status = copy_take(rail->context->devices, &pool->memory.location, &own->gatherer,
                            &buffered->copy, &(struct error){0});
     if (status) {
-        gpu_payload_release(payload);
+        deferred_release(payload);
         if (status != PYXFER_PENDING)
             give_up(buffered); /* if the GPU has failed, staging will find that too */
         return;
@@ -71,10 +71,10 @@ static void start_gathering(struct rail *rail, struct gpu_payload *payload)
     buffered->stage = BUFFERED_GATHERING;
 }
 
-static void poll_gathering(struct rail *rail, struct gpu_payload *payload)
+static void poll_gathering(struct rail *rail, struct deferred_payload *payload)
 {
     struct buffered *buffered = &payload->buffered;
-    if (!gpu_payload_poll(rail, payload, buffered->copy))
+    if (!gpu_copy_poll(rail, payload, buffered->copy))
         return;
     copy_release(buffered->copy);
     buffered->stage = BUFFERED_GATHERED;
@@ -87,10 +87,10 @@ static void finish(struct buffered *buffered)
 }
 
 /* Both return -1 if the connection has failed. */
-static int start_writing(struct connection *connection, struct gpu_payload *payload)
+static int start_writing(struct connection *connection, struct deferred_payload *payload)
 {
     struct buffered *buffered = &payload->buffered;
-    if (gpu_payload_has_failed(payload)) {
+    if (deferred_has_failed(payload)) {
         finish(buffered);
         return 0;
     }
@@ -111,7 +111,7 @@ static int poll_writing(struct connection *connection, struct buffered *buffered
 static int advance_payloads(struct rail *rail)
 {
     bool is_in_line = false, awaits_nic = false;
-    LIST_EACH (payload, &rail->gpu.out.payloads, struct gpu_payload, node) {
+    LIST_EACH (payload, &rail->deferred.out.payloads, struct deferred_payload, node) {
         struct buffered *buffered = &payload->buffered;
         enum buffered_stage before = buffered->stage;
         if (before == BUFFERED_WAITING && !is_in_line)
@@ -123,16 +123,16 @@ static int advance_payloads(struct rail *rail)
         if (buffered->stage == BUFFERED_WRITING && !awaits_nic &&
             poll_writing(rail->connection, buffered) < 0)
             return -1;
-        if (buffered->stage == BUFFERED_GATHERED && gpu_payload_has_failed(payload))
+        if (buffered->stage == BUFFERED_GATHERED && deferred_has_failed(payload))
             give_up(buffered);
-        else if (buffered->stage == BUFFERED_ASKED && gpu_payload_has_failed(payload))
+        else if (buffered->stage == BUFFERED_ASKED && deferred_has_failed(payload))
             release_buffer(buffered);
         enum buffered_stage stage = buffered->stage;
         is_in_line |= stage == BUFFERED_WAITING;
         awaits_nic |= stage == BUFFERED_WRITING;
         rail->task.has_worked |= stage != before;
         /* The connection wakes the rail for an answer, and when the NIC has finished. */
-        rail->gpu.is_waiting |= (stage && stage < BUFFERED_ASKED) || stage == BUFFERED_GRANTED;
+        rail->deferred.is_waiting |= (stage && stage < BUFFERED_ASKED) || stage == BUFFERED_GRANTED;
     }
     if (!is_in_line) {
         buffer_leave_line(&rail->gpu.buffers.sender);
@@ -144,7 +144,7 @@ static int advance_payloads(struct rail *rail)
 static void write_requests(struct rail *rail)
 {
     struct writer *out = &rail->out.frames;
-    LIST_EACH (payload, &rail->gpu.out.payloads, struct gpu_payload, node) {
+    LIST_EACH (payload, &rail->deferred.out.payloads, struct deferred_payload, node) {
         struct buffered *buffered = &payload->buffered;
         if (buffered->stage == BUFFERED_WAITING || buffered->stage == BUFFERED_GATHERING)
             return;
@@ -160,7 +160,7 @@ static void write_requests(struct rail *rail)
 
 static pyxfer_status receive_answer(struct rail *rail, struct reader *in)
 {
-    LIST_EACH (payload, &rail->gpu.out.payloads, struct gpu_payload, node) {
+    LIST_EACH (payload, &rail->deferred.out.payloads, struct deferred_payload, node) {
         struct buffered *buffered = &payload->buffered;
         if (buffered->stage != BUFFERED_ASKED)
             continue;
@@ -181,19 +181,19 @@ static pyxfer_status receive_answer(struct rail *rail, struct reader *in)
                           "a buffer that is malformed, or was not asked for");
 }
 
-ssize_t buffered_send(struct rail *rail, struct gpu_payload *payload)
+ssize_t buffered_send(struct rail *rail, struct deferred_payload *payload)
 {
     if (payload->buffered.stage != BUFFERED_DONE)
         return 0;
     struct writer *out = &rail->out.frames;
-    if (gpu_payload_has_failed(payload)) {
+    if (deferred_has_failed(payload)) {
         frame_end(out, frame_begin(out, FRAME_RETURN_BUFFER, 0));
     } else {
         frame_add_flags(&payload->frame, 0, FRAME_BUFFERED);
         put_raw(out, payload->frame.data, payload->frame.length);
-        gpu_payload_begin(rail, payload);
+        deferred_begin(rail, payload);
     }
-    return gpu_payload_end(rail, &rail->gpu.out, payload) ? -1 : 1;
+    return deferred_end(rail, &rail->deferred.out, payload) ? -1 : 1;
 }
 
 /* -------------------------------------------------------------------------------- receiving */
@@ -220,7 +220,7 @@ static void decide_requests(struct rail *rail)
                                             &request->buffer) == PYXFER_PENDING)
             break;
     }
-    rail->gpu.is_waiting |= own->decided < own->request_count;
+    rail->deferred.is_waiting |= own->decided < own->request_count;
 }
 
 static struct buffer_request remove_request(struct rail_buffers *own, unsigned index)
@@ -253,7 +253,7 @@ static void write_answers(struct rail *rail)
     }
 }
 
-pyxfer_status buffered_accept(struct rail *rail, struct gpu_payload *payload)
+pyxfer_status buffered_accept(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_buffers *own = &rail->gpu.buffers;
     if (!own->answered)
@@ -268,32 +268,32 @@ pyxfer_status buffered_accept(struct rail *rail, struct gpu_payload *payload)
 }
 
 /* The caller is a user of the memory, and this hands that on or ends it. */
-static pyxfer_status start_scattering(struct rail *rail, struct gpu_payload *payload)
+static pyxfer_status start_scattering(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
     const struct location *location = &payload->buffered.buffer->pool->memory.location;
     if (!fits_buffer(payload->unlisted) ||
         memcmp(location->uuid, payload->unlisted.run->memory->location.uuid,
                sizeof location->uuid) != 0) {
-        gpu_payload_release(payload);
+        deferred_release(payload);
         return wire_violation(&rail->connection->error, "a slice that does not fit its buffer");
     }
-    if (gpu->in.copy_count == MAX_GPU_COPIES || !gpu_intake_take_copy(&gpu->intake)) {
-        gpu_payload_release(payload);
+    if (rail->deferred.in.copy_count == MAX_GPU_COPIES || !gpu_intake_take_copy(&gpu->intake)) {
+        deferred_release(payload);
         payload->outcome = gpu->intake.failure;
         return payload->outcome.status ? PYXFER_OK : PYXFER_PENDING;
     }
     staging_list(gpu->intake.copy, &payload->unlisted, bytes_of(payload), false);
     copy_flush_first(gpu->intake.copy);
-    gpu_queue_start(&gpu->in, payload, gpu->intake.copy);
+    gpu_copies_add(&rail->deferred.in, payload, gpu->intake.copy);
     gpu->intake.copy = NULL;
-    gpu->is_waiting = true;
+    rail->deferred.is_waiting = true;
     return PYXFER_OK;
 }
 
-ssize_t buffered_receive(struct rail *rail, struct gpu_payload *payload)
+ssize_t buffered_receive(struct rail *rail, struct deferred_payload *payload)
 {
-    pyxfer_status status = gpu_payload_acquire(payload) ? start_scattering(rail, payload) : 0;
+    pyxfer_status status = deferred_acquire(payload) ? start_scattering(rail, payload) : 0;
     rail->in.is_held = status == PYXFER_PENDING;
     if (status)
         return rail->in.is_held ? 0 : -1;
@@ -332,7 +332,7 @@ bool buffered_stop(struct rail *rail)
     buffer_leave_line(&own->receiver);
     copy_leave_line(&own->gatherer);
     bool is_idle = true;
-    LIST_EACH (payload, &rail->gpu.out.payloads, struct gpu_payload, node) {
+    LIST_EACH (payload, &rail->deferred.out.payloads, struct deferred_payload, node) {
         if (payload->buffered.stage == BUFFERED_GATHERING)
             poll_gathering(rail, payload);
         is_idle &= payload->buffered.stage != BUFFERED_GATHERING;
@@ -340,7 +340,7 @@ bool buffered_stop(struct rail *rail)
     return is_idle;
 }
 
-void buffered_end_payload(struct rail *rail, struct gpu_payload *payload)
+void buffered_end_payload(struct rail *rail, struct deferred_payload *payload)
 {
     if (payload->buffered.stage == BUFFERED_WRITING)
         list_append(&rail->gpu.buffers.with_nic, &payload->buffered.buffer->node);

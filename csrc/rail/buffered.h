@@ -15,7 +15,7 @@
 #define UUID_BYTES 16
 #define MAX_BUFFER_REQUESTS 8 /* from one rail, until their buffers are used or returned */
 
-struct gpu_payload;
+struct deferred_payload;
 struct rail;
 
 /* Of an outgoing payload. From BUFFERED_GRANTED on it cannot come to be staged. */
@@ -56,23 +56,23 @@ struct rail_buffers {
 
 /* All unlocked, and for the rail's owner. */
 
-/* For the role, which may read the pieces, just after gpu_payload_send(). `far_gpu` is the UUID of
- * the receiver's GPU. It does nothing if this end cannot send the payload so. */
-void buffered_choose(struct rail *rail, struct gpu_payload *payload, const uint8_t *far_gpu);
+/* For the role, which may read the pieces, just after deferred_queue_outgoing(). `far_gpu` is the
+ * UUID of the receiver's GPU. It does nothing if this end cannot send the payload so. */
+void buffered_choose(struct rail *rail, struct deferred_payload *payload, const uint8_t *far_gpu);
 /* For the role, at a frame with FRAME_BUFFERED. `payload` is NULL if it refuses the slice. */
-pyxfer_status buffered_accept(struct rail *rail, struct gpu_payload *payload);
+pyxfer_status buffered_accept(struct rail *rail, struct deferred_payload *payload);
 
 /* At each step: moves the outgoing payloads on, and finds buffers for the peer. 0 or -1. */
 int buffered_advance(struct rail *rail);
 /* Adds the requests and the answers that are due to the rail's frames. */
 void buffered_write_frames(struct rail *rail);
 pyxfer_status buffered_receive_frame(struct rail *rail, enum frame_type type, struct bytes body);
-/* As gpu_send() and gpu_receive(), for the payload whose turn it is. */
-ssize_t buffered_send(struct rail *rail, struct gpu_payload *payload);
-ssize_t buffered_receive(struct rail *rail, struct gpu_payload *payload);
+/* As deferred_send() and deferred_receive(), for the payload whose turn it is. */
+ssize_t buffered_send(struct rail *rail, struct deferred_payload *payload);
+ssize_t buffered_receive(struct rail *rail, struct deferred_payload *payload);
 
 /* Takes the kernels of a failed rail's payloads back. False while it has to wait for the GPU. */
 bool buffered_stop(struct rail *rail);
-void buffered_end_payload(struct rail *rail, struct gpu_payload *payload);
+void buffered_end_payload(struct rail *rail, struct deferred_payload *payload);
 /* Once the connection has closed. */
 void buffered_free(struct rail *rail);

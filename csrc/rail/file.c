@@ -13,7 +13,7 @@ static void free_buffer(struct file_payload *file)
     if (!file->buffer.iov_len)
         return;
     munmap(file->buffer.iov_base, file->buffer.iov_len);
-    file->rail->gpu.files.buffered -= file->buffer.iov_len;
+    file->rail->files.buffered -= file->buffer.iov_len;
     file->buffer.iov_len = 0;
 }
 
@@ -29,7 +29,7 @@ static bool take_buffer(struct file_payload *file, size_t bytes)
         return false;
     madvise(start, length, MADV_DONTFORK); /* a fork in mid-read could give the child the bytes */
     file->buffer = (struct iovec){start, length};
-    file->rail->gpu.files.buffered += length;
+    file->rail->files.buffered += length;
     return true;
 }
 
@@ -40,10 +40,10 @@ static void job_is_done(struct disk_job *job)
     struct rail *rail = file->rail;
     file->is_done = true;
     task_poke(&rail->task);
-    rail->gpu.files.pokes--;
+    rail->files.pokes--;
 }
 
-static void start_job(struct gpu_payload *payload, bool writes)
+static void start_job(struct deferred_payload *payload, bool writes)
 {
     struct file_payload *file = &payload->file;
     if (payload->outcome.status)
@@ -55,19 +55,19 @@ static void start_job(struct gpu_payload *payload, bool writes)
     file->job.done = job_is_done;
     file->is_done = false;
     file->is_running = true;
-    file->rail->gpu.files.pokes++;
+    file->rail->files.pokes++;
     disk_start(file->rail->context->disk, &file->job);
 }
 
 /* Lists the calls between the pieces and a buffer, unless the payload has failed or does so now. */
-static void list_through_buffer(struct gpu_payload *payload)
+static void list_through_buffer(struct deferred_payload *payload)
 {
     struct file_payload *file = &payload->file;
     if (payload->bytes > MAX_FILE_SLICE)
         error_set(&payload->outcome, PYXFER_LIMIT, "a slice of a file has at most 16 MiB");
     else if (!take_buffer(file, payload->bytes))
         error_no_memory(&payload->outcome);
-    if (!gpu_payload_acquire(payload))
+    if (!deferred_acquire(payload))
         return;
     job_clear(&file->job);
     char *next = file->buffer.iov_base;
@@ -78,10 +78,10 @@ static void list_through_buffer(struct gpu_payload *payload)
                     (struct iovec){next, piece_length(run, i)});
     if (!job_seal(&file->job))
         error_no_memory(&payload->outcome);
-    gpu_payload_release(payload);
+    deferred_release(payload);
 }
 
-void file_payload_start(struct rail *rail, struct gpu_payload *payload, bool is_outgoing)
+void file_payload_start(struct rail *rail, struct deferred_payload *payload, bool is_outgoing)
 {
     payload->file.rail = rail;
     payload->file.is_listed = false;
@@ -94,7 +94,7 @@ void file_payload_start(struct rail *rail, struct gpu_payload *payload, bool is_
 
 /* Does the target's checks, as a peer could claim to be this engine, and makes the caller a user of
  * the region. NULL if the slice fails. */
-static const struct memory *hold_target(struct gpu_payload *payload,
+static const struct memory *hold_target(struct deferred_payload *payload,
                                         const struct remote_memory *remote, bool writes)
 {
     struct file_payload *file = &payload->file;
@@ -119,13 +119,13 @@ static const struct memory *hold_target(struct gpu_payload *payload,
     return NULL;
 }
 
-void file_payload_start_own(struct rail *rail, struct gpu_payload *payload,
+void file_payload_start_own(struct rail *rail, struct deferred_payload *payload,
                             const struct pieces *pieces)
 {
     struct file_payload *file = &payload->file;
     file->rail = rail;
-    list_append(&rail->gpu.own.payloads, &payload->node);
-    rail->gpu.own.payload_count++;
+    list_append(&rail->deferred.own.payloads, &payload->node);
+    rail->deferred.own.payload_count++;
     job_clear(&file->job);
     size_t ours = payload->use_count_count, at = 0;
     const struct memory *far = NULL;
@@ -151,12 +151,12 @@ void file_payload_start_own(struct rail *rail, struct gpu_payload *payload,
     start_job(payload, pieces->writes == !pieces->local.groups->memory->file);
 }
 
-bool file_payload_poll(struct rail *rail, struct gpu_payload *payload)
+bool file_payload_poll(struct rail *rail, struct deferred_payload *payload)
 {
     struct file_payload *file = &payload->file;
     if (!file->is_running)
         return true;
-    if (!file->is_done && gpu_payload_has_failed(payload))
+    if (!file->is_done && deferred_has_failed(payload))
         disk_cancel(rail->context->disk, &file->job);
     if (!file->is_done)
         return false;
@@ -166,24 +166,24 @@ bool file_payload_poll(struct rail *rail, struct gpu_payload *payload)
     return true;
 }
 
-void file_payload_end(struct rail *rail, struct gpu_payload *payload)
+void file_payload_end(struct rail *rail, struct deferred_payload *payload)
 {
     struct file_payload *file = &payload->file;
     struct region **regions = (struct region **)file->regions.data;
     for (size_t i = 0; i < file->regions.length / sizeof(struct region *); i++)
         region_release(regions[i]);
     writer_free(&file->regions);
-    if (rail->gpu.files.buffered > MOST_KEPT)
+    if (rail->files.buffered > MOST_KEPT)
         free_buffer(file);
 }
 
-void file_payload_free(struct gpu_payload *payload)
+void file_payload_free(struct deferred_payload *payload)
 {
     free_buffer(&payload->file);
     job_free(&payload->file.job);
 }
 
-static ssize_t move_rest(struct rail *rail, struct gpu_payload *payload, bool sending)
+static ssize_t move_rest(struct rail *rail, struct deferred_payload *payload, bool sending)
 {
     struct connection *connection = rail->connection;
     struct iovec rest = {(char *)payload->file.buffer.iov_base + payload->bytes - payload->left,
@@ -192,31 +192,32 @@ static ssize_t move_rest(struct rail *rail, struct gpu_payload *payload, bool se
     return (sending ? connection->ops->send : connection->ops->receive)(connection, &spans);
 }
 
-ssize_t file_send(struct rail *rail, struct gpu_payload *payload)
+ssize_t file_send(struct rail *rail, struct deferred_payload *payload)
 {
-    struct gpu_queue *queue = &rail->gpu.out;
+    struct deferred_queue *queue = &rail->deferred.out;
     if (!payload->has_begun) {
         if (!file_payload_poll(rail, payload))
             return 0;
-        if (gpu_payload_has_failed(payload))
-            return gpu_payload_end(rail, queue, payload) ? -1 : 1;
-        gpu_payload_begin(rail, payload);
+        if (deferred_has_failed(payload))
+            return deferred_end(rail, queue, payload) ? -1 : 1;
+        deferred_begin(rail, payload);
     }
     bool is_in_frame = payload->frame_sent < payload->frame.length;
-    ssize_t sent = is_in_frame ? gpu_send_frame(rail, payload) : move_rest(rail, payload, true);
+    ssize_t sent =
+        is_in_frame ? deferred_send_frame(rail, payload) : move_rest(rail, payload, true);
     payload->left -= is_in_frame ? 0 : (uint64_t)MAX(sent, 0);
-    return gpu_note_sent(rail, payload, sent);
+    return deferred_note_sent(rail, payload, sent);
 }
 
 static size_t bytes_received(const struct rail *rail)
 {
     size_t bytes = 0;
-    LIST_EACH (payload, &rail->gpu.in.payloads, struct gpu_payload, node)
+    LIST_EACH (payload, &rail->deferred.in.payloads, struct deferred_payload, node)
         bytes += payload->file.is_used ? payload->bytes - payload->left : 0;
     return bytes;
 }
 
-ssize_t file_receive(struct rail *rail, struct gpu_payload *payload)
+ssize_t file_receive(struct rail *rail, struct deferred_payload *payload)
 {
     struct file_payload *file = &payload->file;
     if (!file->is_listed) {

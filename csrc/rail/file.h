@@ -1,5 +1,4 @@
-/* Payloads in this process's files. They wait for the disk as others wait for a GPU, in the same
- * queues, and cross the connection from or to a buffer.
+/* Deferred payloads in this process's files. They cross the connection from or to a buffer.
  *
  * A slice between this engine's own host memory and its own file needs neither. Its payload waits
  * in a queue of its own, and the peer, which is this engine, never hears of it. */
@@ -10,7 +9,7 @@
 
 #define MAX_FILE_SLICE (16 * MIB) /* that a peer may send: it takes a buffer of that size */
 
-struct gpu_payload;
+struct deferred_payload;
 struct rail;
 
 /* A payload's part in this. */
@@ -33,16 +32,16 @@ struct rail_files {
 /* All unlocked, and for the rail's owner. */
 
 /* For a payload whose pieces lie in files, as it joins its queue. */
-void file_payload_start(struct rail *rail, struct gpu_payload *payload, bool is_outgoing);
+void file_payload_start(struct rail *rail, struct deferred_payload *payload, bool is_outgoing);
 /* For a user of the transfer. It takes the payload, which ends as one that was never sent. */
-void file_payload_start_own(struct rail *rail, struct gpu_payload *payload,
+void file_payload_start_own(struct rail *rail, struct deferred_payload *payload,
                             const struct pieces *pieces);
 /* Whether the disk has no more to do for it. True for any other payload. */
-bool file_payload_poll(struct rail *rail, struct gpu_payload *payload);
+bool file_payload_poll(struct rail *rail, struct deferred_payload *payload);
 /* For any payload, as it ends and as it is freed. */
-void file_payload_end(struct rail *rail, struct gpu_payload *payload);
-void file_payload_free(struct gpu_payload *payload);
+void file_payload_end(struct rail *rail, struct deferred_payload *payload);
+void file_payload_free(struct deferred_payload *payload);
 
-/* As gpu_send() and gpu_receive(), for the payload whose turn it is. */
-ssize_t file_send(struct rail *rail, struct gpu_payload *payload);
-ssize_t file_receive(struct rail *rail, struct gpu_payload *payload);
+/* As deferred_send() and deferred_receive(), for the payload whose turn it is. */
+ssize_t file_send(struct rail *rail, struct deferred_payload *payload);
+ssize_t file_receive(struct rail *rail, struct deferred_payload *payload);

@@ -21,7 +21,7 @@ static bool is_overdue(const struct rail_gpu *gpu)
 }
 
 /* The caller is a user of the memory, and this hands that on or ends it. */
-static ssize_t take_in(struct rail *rail, struct gpu_payload *payload)
+static ssize_t take_in(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
     struct gpu_intake *intake = &gpu->intake;
@@ -40,26 +40,23 @@ static ssize_t take_in(struct rail *rail, struct gpu_payload *payload)
         ((uint64_t)received == payload->left || gpu_intake_is_full(intake) ||
          (!received && is_overdue(gpu)))) {
         staging_unpack(intake);
-        gpu_queue_start(&gpu->in, payload, intake->copy);
+        gpu_copies_add(&rail->deferred.in, payload, intake->copy);
         intake->copy = NULL;
-        gpu->is_waiting = true;
+        rail->deferred.is_waiting = true;
     } else {
-        gpu_payload_release(payload);
+        deferred_release(payload);
     }
     return received;
 }
 
-ssize_t gpu_receive(struct rail *rail)
+ssize_t gpu_receive(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
-    struct gpu_payload *payload = CONTAINER_OF(gpu->in.payloads.previous, struct gpu_payload, node);
-    if (payload->file.is_used)
-        return file_receive(rail, payload);
     if (payload->buffered.buffer)
         return buffered_receive(rail, payload);
     ssize_t received = 0;
-    gpu->intake.awaits_gpu = gpu->in.copy_count == MAX_GPU_COPIES;
-    if (!gpu->intake.awaits_gpu && gpu_payload_acquire(payload))
+    gpu->intake.awaits_gpu = rail->deferred.in.copy_count == MAX_GPU_COPIES;
+    if (!gpu->intake.awaits_gpu && deferred_acquire(payload))
         received = take_in(rail, payload);
     if (!received && payload->outcome.status) {
         gpu_drop_intake(rail);
@@ -71,33 +68,4 @@ ssize_t gpu_receive(struct rail *rail)
         rail->in.reading = READING_HEADER;
     rail->task.has_worked |= received > 0;
     return received;
-}
-
-int gpu_collect(struct rail *rail)
-{
-    struct gpu_queue *queue = &rail->gpu.in;
-    gpu_queue_poll(rail, queue);
-    for (unsigned i = queue->copy_count; i--;)
-        if (!queue->copies[i].is_running)
-            gpu_queue_remove(queue, &queue->copies[i]);
-    int progress = 0;
-    for (struct gpu_payload *first;
-         (first = LIST_FRONT(&queue->payloads, struct gpu_payload, node)) && !first->left &&
-         !first->copies && file_payload_poll(rail, first);
-         progress = 1)
-        if (gpu_payload_end(rail, queue, first))
-            return -1;
-    return progress;
-}
-
-int gpu_collect_own(struct rail *rail)
-{
-    int progress = 0;
-    LIST_EACH (payload, &rail->gpu.own.payloads, struct gpu_payload, node)
-        if (file_payload_poll(rail, payload)) {
-            if (gpu_payload_end(rail, &rail->gpu.own, payload))
-                return -1;
-            progress = 1;
-        }
-    return progress;
 }

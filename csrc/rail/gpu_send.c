@@ -10,16 +10,6 @@
 #define WANTED_BUFFER_TIME (2 * MILLISECOND)
 #define BUFFER_TIME (100 * MILLISECOND)
 
-static struct gpu_payload *first_of(const struct gpu_queue *queue)
-{
-    return LIST_FRONT(&queue->payloads, struct gpu_payload, node);
-}
-
-bool gpu_is_in_mid_frame(const struct rail *rail)
-{
-    return rail->gpu.out.payload_count && first_of(&rail->gpu.out)->has_begun;
-}
-
 static void spill(struct gpu_copy *packed)
 {
     if (packed->is_running || !packed->copy)
@@ -35,12 +25,12 @@ static void spill(struct gpu_copy *packed)
 }
 
 /* Returns false if it has to wait. */
-static bool pack_some(struct rail *rail, struct gpu_payload *payload)
+static bool pack_some(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
-    if (gpu->out.copy_count == MAX_GPU_COPIES)
+    if (rail->deferred.out.copy_count == MAX_GPU_COPIES)
         return false;
-    if (!gpu_payload_acquire(payload))
+    if (!deferred_acquire(payload))
         return true;
     struct copy *copy = NULL;
     struct error error;
@@ -49,33 +39,35 @@ static bool pack_some(struct rail *rail, struct gpu_payload *payload)
                   &copy, &error);
     if (!status) {
         struct iovec packed = staging_pack(copy, &payload->unlisted);
-        gpu_queue_start(&gpu->out, payload, copy)->unsent = packed;
-        gpu->is_waiting = true;
+        gpu_copies_add(&rail->deferred.out, payload, copy)->unsent = packed;
+        rail->deferred.is_waiting = true;
         return true;
     }
-    gpu_payload_release(payload);
+    deferred_release(payload);
     if (status != PYXFER_PENDING) {
         payload->outcome = error;
         return true;
     }
-    gpu->is_waiting |= !gpu->packer.held || payload == first_of(&gpu->out);
+    rail->deferred.is_waiting |=
+        !gpu->packer.held || payload == deferred_first(&rail->deferred.out);
     /* Its frame waits for all of it, so what it has packed would not leave by itself. */
-    for (unsigned i = 0; i < gpu->out.copy_count && payload == first_of(&gpu->out); i++)
-        spill(&gpu->out.copies[i]);
+    for (unsigned i = 0;
+         i < rail->deferred.out.copy_count && payload == deferred_first(&rail->deferred.out); i++)
+        spill(&rail->deferred.out.copies[i]);
     return false;
 }
 
 void gpu_pack(struct rail *rail)
 {
-    struct gpu_queue *queue = &rail->gpu.out;
+    struct deferred_queue *queue = &rail->deferred.out;
     if (rail->connection->ops->send_gpu)
         return;
-    gpu_queue_poll(rail, queue);
+    gpu_copies_poll(rail, queue);
     for (struct gpu_copy *at = queue->copies; at < queue->copies + queue->copy_count; at++)
         if (!at->is_running && at->copy &&
             clock_now() - at->ended > (copy_is_wanted(at->copy) ? WANTED_BUFFER_TIME : BUFFER_TIME))
             spill(at);
-    LIST_EACH (payload, &queue->payloads, struct gpu_payload, node) {
+    LIST_EACH (payload, &queue->payloads, struct deferred_payload, node) {
         enum buffered_stage stage = payload->buffered.stage;
         if (stage && stage < BUFFERED_GRANTED)
             break; /* it may yet be staged, and copies keep their payloads' order */
@@ -86,34 +78,8 @@ void gpu_pack(struct rail *rail)
     copy_leave_line(&rail->gpu.packer);
 }
 
-static ssize_t send_span(struct rail *rail, struct iovec *rest)
-{
-    struct iovec span = *rest;
-    struct spans spans = spans_of(&span);
-    ssize_t sent = rail->connection->ops->send(rail->connection, &spans);
-    if (sent > 0)
-        *rest = (struct iovec){(char *)rest->iov_base + sent, rest->iov_len - (size_t)sent};
-    return sent;
-}
-
-ssize_t gpu_send_frame(struct rail *rail, struct gpu_payload *payload)
-{
-    struct iovec rest = {payload->frame.data + payload->frame_sent,
-                         payload->frame.length - payload->frame_sent};
-    ssize_t sent = send_span(rail, &rest);
-    payload->frame_sent = payload->frame.length - rest.iov_len;
-    return sent;
-}
-
-ssize_t gpu_note_sent(struct rail *rail, struct gpu_payload *payload, ssize_t sent)
-{
-    rail->out.is_blocked = !sent;
-    rail->out.position += (uint64_t)MAX(sent, 0);
-    return !payload->left && gpu_payload_end(rail, &rail->gpu.out, payload) ? -1 : sent;
-}
-
 /* A payload's copies are the first in the queue. */
-static bool is_packing(const struct gpu_queue *queue, const struct gpu_payload *payload)
+static bool is_packing(const struct deferred_queue *queue, const struct deferred_payload *payload)
 {
     for (unsigned i = 0; i < payload->copies; i++)
         if (queue->copies[i].is_running)
@@ -121,35 +87,35 @@ static bool is_packing(const struct gpu_queue *queue, const struct gpu_payload *
     return false;
 }
 
-static ssize_t send_staged(struct rail *rail, struct gpu_payload *payload)
+static ssize_t send_staged(struct rail *rail, struct deferred_payload *payload)
 {
-    struct gpu_queue *queue = &rail->gpu.out;
-    bool has_failed = gpu_payload_has_failed(payload);
+    struct deferred_queue *queue = &rail->deferred.out;
+    bool has_failed = deferred_has_failed(payload);
     if (has_failed && is_packing(queue, payload))
         return 0;
     while (has_failed && payload->copies)
-        gpu_queue_remove(queue, queue->copies);
+        gpu_copies_remove(queue, queue->copies);
     if (!payload->has_begun) {
         if (has_failed)
-            return gpu_payload_end(rail, queue, payload) ? -1 : 1;
+            return deferred_end(rail, queue, payload) ? -1 : 1;
         if (is_packing(queue, payload) ||
             (payload->unlisted.bytes && payload->copies < MAX_GPU_COPIES))
             return 0;
-        gpu_payload_begin(rail, payload);
+        deferred_begin(rail, payload);
     }
     ssize_t sent = 0;
     if (payload->frame_sent < payload->frame.length) {
-        sent = gpu_send_frame(rail, payload);
+        sent = deferred_send_frame(rail, payload);
     } else if (has_failed || (payload->copies && !queue->copies->is_running)) {
         sent = has_failed ? payload_move_padding(rail->connection, payload->left, true)
-                          : send_span(rail, &queue->copies->unsent);
+                          : deferred_send_span(rail, &queue->copies->unsent);
         payload->left -= (uint64_t)MAX(sent, 0);
         if (!has_failed && !queue->copies->unsent.iov_len)
-            gpu_queue_remove(queue, queue->copies);
+            gpu_copies_remove(queue, queue->copies);
     } else {
         return 0;
     }
-    return gpu_note_sent(rail, payload, sent);
+    return deferred_note_sent(rail, payload, sent);
 }
 
 bool gpu_stop_preparing(struct rail *rail)
@@ -160,43 +126,35 @@ bool gpu_stop_preparing(struct rail *rail)
     if (!rail->connection->ops->send_gpu(rail->connection, (struct bytes){0}, NULL, NULL))
         return false;
     gpu->is_preparing = false;
-    gpu_payload_release(first_of(&gpu->out));
+    deferred_release(deferred_first(&rail->deferred.out));
     return true;
 }
 
 /* The connection takes the frame and the payload at once, or neither. */
-static ssize_t send_by_reference(struct rail *rail, struct gpu_payload *payload)
+static ssize_t send_by_reference(struct rail *rail, struct deferred_payload *payload)
 {
     struct rail_gpu *gpu = &rail->gpu;
     struct connection *connection = rail->connection;
     int sent = 0;
-    if (gpu->is_preparing ? !gpu_payload_has_failed(payload)
-                          : (gpu->is_preparing = gpu_payload_acquire(payload)))
+    if (gpu->is_preparing ? !deferred_has_failed(payload)
+                          : (gpu->is_preparing = deferred_acquire(payload)))
         sent = connection->ops->send_gpu(connection, writer_bytes(&payload->frame),
                                          &payload->unlisted, &payload->outcome);
     if (sent < 0)
         return -1;
     if ((!sent && !payload->outcome.status) || !gpu_stop_preparing(rail)) {
-        gpu->is_waiting = true;
+        rail->deferred.is_waiting = true;
         return 0;
     }
     if (sent)
-        gpu_payload_begin(rail, payload);
+        deferred_begin(rail, payload);
     size_t bytes = payload->frame.length;
-    return gpu_payload_end(rail, &gpu->out, payload) ? -1 : (ssize_t)bytes;
+    return deferred_end(rail, &rail->deferred.out, payload) ? -1 : (ssize_t)bytes;
 }
 
-ssize_t gpu_send(struct rail *rail)
+ssize_t gpu_send(struct rail *rail, struct deferred_payload *payload)
 {
-    struct gpu_payload *payload = first_of(&rail->gpu.out);
-    gpu_pack(rail);
-    ssize_t sent = payload->file.is_used             ? file_send(rail, payload)
-                   : payload->buffered.stage         ? buffered_send(rail, payload)
-                   : rail->connection->ops->send_gpu ? send_by_reference(rail, payload)
-                                                     : send_staged(rail, payload);
-    rail->task.has_worked |= sent > 0;
-    /* The peer cannot answer a ping that waits behind a long read, but it does make room. */
-    if (sent > 0 && !rail->is_initiator)
-        atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
-    return sent;
+    return payload->buffered.stage           ? buffered_send(rail, payload)
+           : rail->connection->ops->send_gpu ? send_by_reference(rail, payload)
+                                             : send_staged(rail, payload);
 }

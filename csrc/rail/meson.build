@@ -1,5 +1,6 @@
 c_sources += files(
   'buffered.c',
+  'deferred.c',
   'file.c',
   'gpu.c',
   'gpu_receive.c',

@@ -13,7 +13,7 @@ ssize_t payload_move(struct rail *rail, struct payload *payload, bool sending)
 {
     struct connection *connection = rail->connection;
     ssize_t moved = 0;
-    if (!payload->is_revoked && !payload_has_expired(payload) &&
+    if (!payload->is_revoked && !slice_has_expired(payload->expires) &&
         use_counts_acquire(payload->use_counts, payload->use_count_count)) {
         moved = (sending ? connection->ops->send : connection->ops->receive)(connection,
                                                                              &payload->spans);

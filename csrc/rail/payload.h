@@ -4,6 +4,7 @@
 
 #include "base/use_count.h"
 #include "control/descriptors.h"
+#include "memory/expiry.h"
 #include "transport/transport.h"
 
 struct payload {
@@ -15,11 +16,6 @@ struct payload {
     size_t use_count_count;
     struct use_count *use_counts[MAX_SLICE_GROUPS + 1];
 };
-
-static inline bool payload_has_expired(const struct payload *payload)
-{
-    return payload->expires && (uint64_t)clock_now() >= payload->expires;
-}
 
 struct rail;
 

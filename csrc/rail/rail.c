@@ -74,7 +74,7 @@ static int exchange(struct rail *rail)
         set_up = rail->ops->set_up(rail);
     }
     int sent = set_up < 0 ? -1 : rail_send(rail), received = sent < 0 ? -1 : rail_receive(rail);
-    int collected = received >= 0 && rail->gpu.in.payload_count ? gpu_collect(rail) : 0;
+    int collected = received >= 0 && rail->deferred.in.payload_count ? deferred_collect(rail) : 0;
     received = collected ? collected : received;
     if (received > 0 && !rail->out.is_blocked && rail_send(rail) < 0)
         return -1; /* what we have just received usually needs an answer */
@@ -103,7 +103,7 @@ static bool rail_step(struct task *task)
         connection->ops->wake(connection, is_readable) < 0)
         return fail_unlocked(rail, connection->error);
     rail->is_asleep = false;
-    rail->gpu.is_waiting = false;
+    rail->deferred.is_waiting = false;
     int progress = exchange(rail);
     if (progress >= 0 && rail->is_up && !rail->is_admitted) {
         rail->is_admitted = true;
@@ -113,7 +113,7 @@ static bool rail_step(struct task *task)
         return fail_unlocked(rail, connection->error);
     if (rail->wants_sample)
         take_sample(rail);
-    gpu_schedule_poll(rail, progress);
+    deferred_schedule_poll(rail, progress);
     return progress;
 }
 
@@ -121,11 +121,11 @@ static enum task_sleep rail_sleep(struct task *task)
 {
     struct rail *rail = rail_of(task);
     const struct rail_output *out = &rail->out;
-    if (!gpu_may_sleep(rail) ||
-        (!out->is_blocked && !gpu_is_in_mid_frame(rail) &&
+    if (!deferred_may_sleep(rail) ||
+        (!out->is_blocked && !deferred_is_in_mid_frame(rail) &&
          (out->frames_sent < out->frames.length || out->payload.left || out->has_more)))
         return TASK_STAYS_AWAKE;
-    bool is_blocked = rail->is_up && (out->is_blocked || gpu_is_in_mid_frame(rail));
+    bool is_blocked = rail->is_up && (out->is_blocked || deferred_is_in_mid_frame(rail));
     if (rail->in.is_held) {
         task_unwatch(task);
         return is_blocked ? TASK_SLEEPS_BLOCKED : TASK_SLEEPS;
@@ -171,7 +171,7 @@ static bool rail_close(struct task *task)
 {
     struct rail *rail = rail_of(task);
     rail_count_if_dropped(rail);
-    if ((!rail->closing_since && !gpu_close(rail)) || !close_connection(rail))
+    if ((!rail->closing_since && !deferred_close(rail)) || !close_connection(rail))
         return false;
     buffered_free(rail);
     handshake_free(&rail->handshake);
@@ -194,6 +194,6 @@ void rail_start(struct rail *rail, const struct rail_ops *ops, struct context *c
     rail->context = context;
     rail->handshake.secret = &context->secret;
     rail->in.wanted = (struct iovec){&rail->in.header, WIRE_PREAMBLE_SIZE};
-    gpu_init(rail);
+    deferred_init(rail);
     task_start(&rail->task, &task_ops, domain, rail_transport(rail));
 }

@@ -7,7 +7,7 @@
 #include "control/foreign.h"
 #include "control/handshake.h"
 #include "loop/task.h"
-#include "rail/gpu.h"
+#include "rail/deferred.h"
 #include "rail/payload.h"
 
 #define MAX_RAIL_SLICES 128 /* given to a rail and not yet answered */
@@ -35,11 +35,12 @@ struct rail_ops {
     /* All was sent: adds frames, and may begin the outgoing payload. Returns as set_up() does. */
     int (*next_output)(struct rail *rail);
     pyxfer_status (*payload_done)(struct rail *rail, bool was_sent);
-    /* Optional: the frame of an outgoing GPU payload is the next in the stream. */
-    void (*gpu_begins)(struct rail *rail, struct gpu_payload *payload);
-    /* A GPU payload has ended, in its turn. Also called, to no purpose but letting go of what the
-     * payload holds, when the rail has failed. */
-    pyxfer_status (*gpu_done)(struct rail *rail, struct gpu_payload *payload, bool was_sent);
+    /* Optional: the frame of an outgoing deferred payload is the next in the stream. */
+    void (*deferred_begins)(struct rail *rail, struct deferred_payload *payload);
+    /* A deferred payload has ended, in its turn. Also called, to no purpose but letting go of what
+     * the payload holds, when the rail has failed. */
+    pyxfer_status (*deferred_done)(struct rail *rail, struct deferred_payload *payload,
+                                   bool was_sent);
     /* Optional: collects one-sided completions. Returns as set_up() does. */
     int (*reap)(struct rail *rail);
     /* Locked, from rail_fail() on any thread. */
@@ -55,7 +56,7 @@ enum reading {
     READING_BODY,
     READING_NOTHING, /* the role has yet to take the last frame */
     READING_PAYLOAD,
-    READING_GPU_PAYLOAD,
+    READING_DEFERRED,
 };
 
 struct rail_input {
@@ -65,7 +66,7 @@ struct rail_input {
     uint8_t foreign[FOREIGN_BYTES];
     struct writer body;
     struct payload payload;
-    bool is_held; /* it waits for this process's GPU, and so the peer cannot be heard */
+    bool is_held; /* it waits for this process's GPU or disk, and so the peer cannot be heard */
 };
 
 struct rail_output {
@@ -108,7 +109,9 @@ struct rail {
     enum frame_type expected; /* next in the handshake, or 0 for none */
     struct rail_input in;
     struct rail_output out;
+    struct rail_deferred deferred;
     struct rail_gpu gpu;
+    struct rail_files files;
 };
 
 /* Starts a rail that is zero but for `is_initiator`, `transport`, `lane` and perhaps `connection`.

@@ -104,8 +104,8 @@ static ssize_t receive_some(struct rail *rail)
         return pass_frame(rail) ? -1 : !rail->in.is_held;
     case READING_PAYLOAD:
         return receive_payload(rail);
-    case READING_GPU_PAYLOAD:
-        return gpu_receive(rail);
+    case READING_DEFERRED:
+        return deferred_receive(rail);
     default:
         return receive_frame_bytes(rail);
     }
@@ -126,7 +126,7 @@ int rail_receive(struct rail *rail)
         total += (size_t)received;
     }
     /* A silence of our own making is not the peer's. */
-    rail->gpu.is_waiting |= rail->in.is_held;
+    rail->deferred.is_waiting |= rail->in.is_held;
     if (total || rail->in.is_held)
         atomic_store_explicit(&rail->has_received, true, memory_order_relaxed);
     if (total >= KIB)

@@ -52,7 +52,7 @@ int rail_send(struct rail *rail)
     out->is_blocked = false;
     if (rail->connection->ops->find_buffers && buffered_advance(rail))
         return -1;
-    if (rail->gpu.out.payload_count)
+    if (rail->deferred.out.payload_count)
         gpu_pack(rail);
     while (!out->is_blocked) {
         ssize_t sent = 0;
@@ -60,14 +60,14 @@ int rail_send(struct rail *rail)
             error_no_memory(&rail->connection->error);
             return -1;
         }
-        bool is_in_mid_frame = gpu_is_in_mid_frame(rail);
+        bool is_in_mid_frame = deferred_is_in_mid_frame(rail);
         if (out->frames_sent < out->frames.length)
             sent = send_frames(rail);
         else if (total < STEP_BYTES && out->payload.left)
             sent = send_payload(rail);
         else if (total >= STEP_BYTES ||
                  ((is_in_mid_frame || (sent = refill(rail)) == 0) &&
-                  (!rail->gpu.out.payload_count || (sent = gpu_send(rail)) == 0)))
+                  (!rail->deferred.out.payload_count || (sent = deferred_send(rail)) == 0)))
             break;
         if (sent < 0)
             return -1;

@@ -6,12 +6,6 @@
 
 #define MAX_QUEUED_REPLY_BYTES (128 * MIB)
 
-static pyxfer_status revoked(struct error *error)
-{
-    return error_set(error, PYXFER_REVOKED,
-                     "the peer unregistered the region or revoked the request");
-}
-
 /* Holds the grant and the regions, and lists their use counts. */
 static pyxfer_status hold(struct target *target, const struct descriptors *slice,
                           struct served_slice *served, struct payload *payload)
@@ -19,7 +13,7 @@ static pyxfer_status hold(struct target *target, const struct descriptors *slice
     if (slice->grant) {
         served->arrival = arrival_hold(target, slice->grant);
         if (!served->arrival)
-            return revoked(&served->outcome);
+            return error_revoked(&served->outcome);
         payload->use_counts[payload->use_count_count++] = &served->arrival->users;
     }
     struct context *context = target->context;
@@ -33,7 +27,7 @@ static pyxfer_status hold(struct target *target, const struct descriptors *slice
             payload->use_counts[payload->use_count_count++] = &region->users;
     }
     pthread_rwlock_unlock(&context->regions_lock);
-    return served->region_count < slice->group_count ? revoked(&served->outcome) : PYXFER_OK;
+    return served->region_count < slice->group_count ? error_revoked(&served->outcome) : PYXFER_OK;
 }
 
 static void release(struct served_slice *served)
@@ -123,17 +117,17 @@ static pyxfer_status list(const struct descriptors *slice, struct bytes body,
 
 /* Makes a payload in GPU memory or files, which takes over all that `served` holds. NULL if the
  * slice is refused. */
-static struct gpu_payload *move_to_gpu(struct rail *rail, const struct descriptors *slice,
-                                       struct bytes body, struct served_slice *served,
-                                       const struct payload *held)
+static struct deferred_payload *defer(struct rail *rail, const struct descriptors *slice,
+                                      struct bytes body, struct served_slice *served,
+                                      const struct payload *held)
 {
-    struct gpu_payload *payload = gpu_payload_new(rail);
+    struct deferred_payload *payload = deferred_new(rail);
     if (!payload) {
         out_of_memory(served);
         return NULL;
     }
     if (list(slice, body, served, &payload->listing)) {
-        gpu_payload_discard(rail, payload);
+        deferred_discard(rail, payload);
         return NULL;
     }
     payload->owner = served->arrival;
@@ -158,7 +152,8 @@ static pyxfer_status refuse_buffered(struct incoming_rail *rail)
 }
 
 /* Fails only for a malformed slice. One that is refused has the reason as its outcome. Answers keep
- * their order, so only GPU payloads may follow one that is under way: for others this is PENDING.
+ * their order, so only deferred payloads may follow one that is under way: for others this is
+ * PENDING.
  */
 static pyxfer_status begin(struct incoming_rail *rail, struct frame_header header,
                            struct bytes body)
@@ -172,25 +167,25 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
         return base->connection->error.status;
     served->outcome.status = PYXFER_OK;
     payload->use_count_count = 0;
-    struct gpu_payload *on_gpu = NULL;
+    struct deferred_payload *deferred = NULL;
     bool is_buffered = header.flags & FRAME_BUFFERED && base->connection->ops->find_buffers;
     if (!hold(rail->target, &slice, served, payload) &&
         !check_regions(is_write ? PYXFER_REMOTE_WRITE : PYXFER_REMOTE_READ, served) &&
         location_memory(&served->regions[0]->local.location) != PYXFER_HOST_MEMORY) {
         if (is_buffered && served->regions[0]->local.file)
             return wire_violation(&base->connection->error, "a GPU's buffer for a file");
-        on_gpu = move_to_gpu(base, &slice, body, served, payload);
+        deferred = defer(base, &slice, body, served, payload);
     }
-    if (on_gpu && is_write) {
-        gpu_payload_receive(base, on_gpu);
+    if (deferred && is_write) {
+        deferred_queue_incoming(base, deferred);
         if (is_buffered)
-            return buffered_accept(base, on_gpu);
-    } else if (on_gpu) {
-        frame_end(&on_gpu->frame, frame_begin(&on_gpu->frame, FRAME_DATA, 0));
-        gpu_payload_send(base, on_gpu);
+            return buffered_accept(base, deferred);
+    } else if (deferred) {
+        frame_end(&deferred->frame, frame_begin(&deferred->frame, FRAME_DATA, 0));
+        deferred_queue_outgoing(base, deferred);
         if (is_buffered) /* the reader's GPU ends the body, which is never shorter than that */
-            buffered_choose(base, on_gpu, body.data + body.length - UUID_BYTES);
-    } else if ((is_write ? &base->gpu.in : &base->gpu.out)->payload_count) {
+            buffered_choose(base, deferred, body.data + body.length - UUID_BYTES);
+    } else if ((is_write ? &base->deferred.in : &base->deferred.out)->payload_count) {
         release(served);
         return PYXFER_PENDING;
     } else if (is_write && is_buffered) {
@@ -201,7 +196,8 @@ static pyxfer_status begin(struct incoming_rail *rail, struct frame_header heade
         payload->spans.streaming = header.flags & FRAME_STREAMING;
         payload->left = served->bytes = slice.bytes;
     }
-    return on_gpu && on_gpu->frame.failed ? error_no_memory(&base->connection->error) : PYXFER_OK;
+    return deferred && deferred->frame.failed ? error_no_memory(&base->connection->error)
+                                              : PYXFER_OK;
 }
 
 static pyxfer_status count_reply(struct incoming_rail *rail)
@@ -227,7 +223,7 @@ static pyxfer_status flush_if_asked(struct incoming_rail *rail, struct bytes mes
         return PYXFER_OK;
     if (!rail->flush_ticket) {
         rail->flush_ticket = device_ask(devices, DEVICE_FLUSH | DEVICE_CHECK_ALL);
-        rail->rail.gpu.last_progress = clock_now();
+        rail->rail.deferred.last_progress = clock_now();
     }
     if (device_poll(devices, rail->flush_ticket, &rail->flush) == PYXFER_PENDING)
         return PYXFER_PENDING;
@@ -239,10 +235,10 @@ pyxfer_status serve_receive_frame(struct rail *base, struct frame_header header,
 {
     struct incoming_rail *rail = incoming_rail_of(base);
     if (header.type == FRAME_WRITE && rail_transport(base))
-        return base->gpu.in.payload_count < MAX_RAIL_SLICES ? begin(rail, header, body)
-                                                            : PYXFER_PENDING;
+        return base->deferred.in.payload_count < MAX_RAIL_SLICES ? begin(rail, header, body)
+                                                                 : PYXFER_PENDING;
     if (header.type == FRAME_READ && rail_transport(base)) {
-        if (base->gpu.in.payload_count)
+        if (base->deferred.in.payload_count)
             return PYXFER_PENDING;
         put_raw(&rail->replies, &header, sizeof header);
         put_raw(&rail->replies, body.data, body.length);
@@ -273,7 +269,8 @@ static pyxfer_status answer(struct incoming_rail *rail, const struct error *outc
     return was_sent ? PYXFER_OK : count_reply(rail);
 }
 
-pyxfer_status serve_gpu_done(struct rail *base, struct gpu_payload *payload, bool was_sent)
+pyxfer_status serve_deferred_done(struct rail *base, struct deferred_payload *payload,
+                                  bool was_sent)
 {
     const struct piece_run *runs = listing_runs(&payload->listing);
     for (size_t i = 0; i < listing_count(&payload->listing); i++)
@@ -289,10 +286,10 @@ pyxfer_status serve_payload_done(struct rail *base, bool was_sent)
     struct served_slice *served = was_sent ? &rail->read : &rail->write;
     const struct payload *payload = was_sent ? &base->out.payload : &base->in.payload;
     if (payload->is_revoked && !served->outcome.status) {
-        if (payload_has_expired(payload))
-            error_set(&served->outcome, PYXFER_TIMED_OUT, "the slice had expired");
+        if (slice_has_expired(payload->expires))
+            error_expired(&served->outcome);
         else
-            revoked(&served->outcome);
+            error_revoked(&served->outcome);
     }
     release(served);
     return answer(rail, &served->outcome, served->bytes, was_sent);
@@ -320,17 +317,17 @@ static pyxfer_status next_reply(struct incoming_rail *rail)
     struct frame_header header;
     memcpy(&header, frame, sizeof header);
     size_t size = sizeof header + header.body_length;
-    unsigned on_gpu = rail->rail.gpu.out.payload_count;
+    unsigned deferred = rail->rail.deferred.out.payload_count;
     pyxfer_status status = PYXFER_PENDING;
-    if (header.type == FRAME_READ && on_gpu < MAX_OUTGOING_GPU_PAYLOADS) {
+    if (header.type == FRAME_READ && deferred < MAX_OUTGOING_DEFERRED) {
         status =
             serve_read(rail, header, (struct bytes){frame + sizeof header, header.body_length});
-    } else if (header.type != FRAME_READ && !on_gpu) {
+    } else if (header.type != FRAME_READ && !deferred) {
         put_raw(&rail->rail.out.frames, frame, size);
         status = PYXFER_OK;
     }
     if (status == PYXFER_PENDING) {
-        rail->rail.out.has_more = false; /* the GPU payloads keep the rail going */
+        rail->rail.out.has_more = false; /* the deferred payloads keep the rail going */
         return status;
     }
     rail->rail.out.has_more = --rail->reply_count;

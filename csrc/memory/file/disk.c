@@ -1,6 +1,7 @@
 #include "memory/file/disk.h"
 
 #include "base/process.h"
+#include "memory/expiry.h"
 #include "memory/file/io.h"
 
 #include <stdio.h>
@@ -118,11 +119,10 @@ static struct uring *ring_for(struct disk_thread *self)
 static pyxfer_status run_take(struct disk_thread *self, uint64_t *direct_bytes, struct error *error)
 {
     const struct disk_job *job = self->take.job;
-    if (job->expires && (uint64_t)clock_now() >= job->expires)
-        return error_set(error, PYXFER_TIMED_OUT, "the slice had expired");
+    if (slice_has_expired(job->expires))
+        return error_expired(error);
     if (!use_counts_acquire(job->use_counts, job->use_count_count))
-        return error_set(error, PYXFER_REVOKED,
-                         "the peer unregistered the region or revoked the request");
+        return error_revoked(error);
     pyxfer_status status = io_run(&self->take, ring_for(self), direct_bytes, error);
     use_counts_release(job->use_counts, job->use_count_count);
     return status;
