@@ -93,6 +93,7 @@ pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **op
     *engine = (struct pyxfer_engine){
         .context.regions_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
         .closing = PTHREAD_MUTEX_INITIALIZER,
+        .inodes.lock = PTHREAD_MUTEX_INITIALIZER,
         .references = 1,
         .epoch = process_epoch(),
         .listening_fd = -1,

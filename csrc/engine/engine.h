@@ -2,6 +2,7 @@
 #pragma once
 
 #include "initiator/initiator.h"
+#include "memory/file/inode.h"
 #include "target/target.h"
 
 struct pyxfer_engine {
@@ -16,6 +17,7 @@ struct pyxfer_engine {
     struct error still_mapped;       /* set by closing, if a peer has not let go of a region */
     atomic_uint unregistering;       /* regions whose fence is under way; a futex */
     _Atomic uint64_t file_addresses; /* how many have been given out */
+    struct inodes inodes;
 };
 
 pyxfer_status engine_open(const char *const *settings, struct pyxfer_engine **opened,

@@ -108,7 +108,8 @@ static pyxfer_status add_file(struct pyxfer_engine *engine, const pyxfer_file *g
                               struct region *region, struct error *error)
 {
     struct memory *memory = &region->local;
-    if (disk_prepare(engine->context.disk, error) || file_open(given, memory, error))
+    if (disk_prepare(engine->context.disk, error) ||
+        file_open(&engine->inodes, given, memory, error))
         return error->status;
     region->length = memory->length;
     region->access = memory->access;

@@ -95,6 +95,8 @@ def test_a_limit_on_file_sizes_is_an_error_and_no_signal(engine, peer, node, fol
         here.engine.register_file(folder / "kv", "kv", nbytes=SIZE)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        with pytest.raises(pyxfer.SystemCallError, match="File too large"):
+            here.engine.register_file(folder / "new", nbytes=SIZE)
 
     node.call(register)
     with pytest.raises(pyxfer.SystemCallError, match="File too large"):
@@ -142,6 +144,26 @@ def test_direct_and_buffered_writes_share_pages_of_a_block_device(device, moves)
     store(offsets, offsets, lengths).wait()
     load().wait()
     assert np.array_equal(moves.array, want)
+
+
+@pytest.mark.parametrize("cached", ["read", "write"])
+def test_a_direct_write_leaves_no_stale_page_to_another_region(device, engine, cached):
+    engine.register_file(device, "direct", direct=True)
+    engine.register_file(device, "cached")
+    own, array = engine.connect(engine.address), aligned(SIZE)
+    memory, spare = engine.register(array), engine.register(aligned(SIZE))
+    pages = np.arange(0, SIZE, 4 * KIB)
+    with open(device, "rb", buffering=0) as reader:
+        for turn in range(1, 21):
+            array[:] = turn
+            transfers = [
+                own.write(memory, own.region("direct"), pages, pages, 2 * KIB),
+                getattr(own, cached)(spare, own.region("cached"), pages, pages + 3000, 256),
+            ]
+            for transfer in transfers:
+                transfer.wait()
+            stored = np.frombuffer(os.pread(reader.fileno(), SIZE, 0), np.uint8)
+            assert (stored.reshape(-1, 4 * KIB)[:, : 2 * KIB] == turn).all()
 
 
 @pytest.fixture
@@ -212,6 +234,55 @@ def test_a_write_that_has_timed_out_is_not_begun_later(mounted, engine, target):
     first.wait()
     peer.write(source, peer.region("kv"), 0, 0, KIB).wait()
     assert not content(mounted / "kv")[KIB:].any()
+
+
+def test_a_failed_sync_stands_for_every_region_of_a_descriptor(mounted, failing_device, moves):
+    with open(failing_device, "r+b", buffering=0) as file:
+        stores = [moves(file.fileno(), name, durable=True)[0] for name in "ab"]
+    with pytest.raises(pyxfer.SystemCallError, match="cannot sync"):
+        stores[0]().wait()
+    (mounted / "filler").unlink()
+    with pytest.raises(pyxfer.SystemCallError, match="cannot sync"):
+        stores[1](0, 0, 1).wait()
+
+
+def test_a_write_that_was_given_up_cannot_overwrite_a_later_one(mounted, engine, target):
+    target.register_file(mounted / "kv", "kv", nbytes=SIZE, direct=True)
+    source = engine.register(pattern(SIZE, 0))
+    first, second = engine.connect(target.address), engine.connect(target.address)
+    with frozen(mounted):
+        given_up = first.write(source, first.region("kv"), 0, 0, 4 * KIB)
+        eventually(lambda: hanging_threads() > 0)
+        first.close()
+        time.sleep(SETTLE)
+        later = second.write(source, second.region("kv"), MIB, 0, 4 * KIB)
+        assert not later.wait(SETTLE)
+        assert given_up.done()
+        assert hanging_threads() == 1
+    later.wait()
+    assert np.array_equal(content(mounted / "kv")[: 4 * KIB], pattern(SIZE, 0)[MIB:][: 4 * KIB])
+
+
+def test_with_no_descriptor_to_spare(make_child, folder, settings):
+    def run(here):
+        with pyxfer.Engine(**settings) as engine:
+            fd = os.open(path := make_file(folder / "kv", SIZE, 1), os.O_RDWR | os.O_DIRECT)
+            engine.register_file(fd, "kv")
+            own = engine.connect(engine.address)
+            ends = engine.register(array := aligned(SIZE)), own.region("kv")
+            own.read(*ends, 0, 0, 4 * KIB).wait()
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            own.read(*ends).wait()
+            with pytest.raises(pyxfer.SystemCallError, match="Too many open files"):
+                engine.register_file(path)
+            with pytest.raises(pyxfer.SystemCallError, match="Too many open files"):
+                own.write(*ends, 0, 0, 1).wait()
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            own.write(*ends, 0, 0, 1).wait()
+            return np.array_equal(array, pattern(SIZE, 1))
+
+    assert make_child().call(run)
 
 
 def hanging_threads():

@@ -1,7 +1,10 @@
 """Files as regions: every byte arrives and no other changes, whoever starts the transfer."""
 
+import fcntl
 import os
 import stat
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,9 +70,10 @@ def test_any_pieces_with_a_peer(engine, target, transport, folder, kinds):
 def test_any_pieces_within_an_engine(engine, folder, kinds):
     near, far = kinds.split("-")
     ours, theirs = End(engine, folder, near, "a", 0), End(engine, folder, far, "b", 1)
-    check_shapes(engine.connect(engine.address), ours, theirs)
-    served = [peer for peer in engine.stats()["peers"] if peer["direction"] == "incoming"]
-    crossed = sum(rail["bytes_received"] for peer in served for rail in peer["rails"])
+    own = engine.connect(engine.address)  # kept, or its rails would leave the report
+    check_shapes(own, ours, theirs)
+    (served,) = [peer for peer in engine.stats()["peers"] if peer["direction"] == "incoming"]
+    crossed = sum(rail["bytes_received"] for rail in served["rails"])
     assert (crossed == 0) == ("host" in kinds)
 
 
@@ -83,6 +87,34 @@ def test_aligned_pieces_go_past_the_page_cache_if_asked(engine, owner, folder, i
         assert owner.stats()["files"]["direct_bytes"] == direct_bytes
     files = owner.stats()["files"]
     assert files["io"] == io or "not available" in files["reason"]
+    assert 0 < files["staged_bytes"] < files["direct_bytes"]  # both ways were tried
+
+
+@pytest.mark.parametrize("length", [256, 4 * KIB, MIB + 4 * KIB])
+def test_direct_io_needs_no_aligned_memory(engine, folder, length):
+    """Pieces of 256 bytes qualify by making up whole blocks of the file together."""
+    nbytes = 4 * MIB + 16 * KIB
+    array = aligned(2 * nbytes, 0)[3:]
+    memory = SimpleNamespace(region=engine.register(array), bytes=array.copy)
+    file, own = End(engine, folder, "direct", "file", 1), engine.connect(engine.address)
+    there = np.arange(0, nbytes, length)
+    check_move(own, memory, file, "write", there[::-1] + there[::-1] // length, there, length)
+    check_move(own, memory, file, "read", there[::-1], there + MIB, length)
+    files = engine.stats()["files"]
+    assert files["direct_bytes"] == 2 * nbytes
+    assert files["staged_bytes"] > nbytes
+
+
+def test_a_file_is_never_taken_for_memory(engine, owner, folder):
+    file = owner.register_file(folder / "kv", "kv", nbytes=MIB)
+    with pytest.raises(pyxfer.InvalidError):
+        owner.register_address(file.address, MIB)
+    with pytest.raises(pyxfer.Error):
+        owner.register(file.layers(1, [8], "int8")[0])
+    if owner is not engine:
+        peer = engine.connect(owner.address)
+        with pytest.raises(pyxfer.Error):
+            peer.read(None, peer.region("kv"), file.address, 0, KIB).wait()
 
 
 def test_direct_and_buffered_pieces_may_share_pages(engine, owner, folder):
@@ -328,6 +360,17 @@ class TestRegistering:
             engine.register_file(opened(os.O_RDONLY), access="write")
         with pytest.raises(pyxfer.InvalidError, match="O_APPEND"):
             engine.register_file(opened(os.O_RDWR | os.O_APPEND))
+
+    def test_a_descriptor_that_syncs_does_so_for_unaligned_pieces_too(self, engine, folder):
+        fd = os.open(path := folder / "kv", os.O_CREAT | os.O_RDWR | os.O_DIRECT | os.O_SYNC)
+        engine.register_file(fd, "kv", nbytes=KIB)
+        os.close(fd)
+        own = engine.connect(engine.address)
+        own.write(engine.register(aligned(7)), own.region("kv"), 0, 0, 7).wait()
+        held = [
+            int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path
+        ]
+        assert [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_SYNC for fd in held] == [os.O_SYNC] * 2
 
     def test_addresses_wrap_around_those_in_use(self, engine, folder, stack):
         stack.callback(os.close, fd := os.open(folder / "kv", os.O_RDWR | os.O_CREAT))

@@ -2,17 +2,17 @@
 
 #include "base/process.h"
 #include "memory/expiry.h"
+#include "memory/file/detour.h"
 #include "memory/file/io.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #define MAX_DISK_THREADS 64
 /* So that a device that hangs leaves threads for the others. */
 #define THREADS_FOR_A_DEVICE 32
-/* What a thread takes at once: and less where it would do in turn what more threads could
- * do side by side. */
-#define LARGE_TAKE (2 * MIB)
+/* What a thread takes at once where it would do in turn what more threads could do side by side. */
 #define SMALL_TAKE (256 * KIB)
 
 struct disk_thread {
@@ -20,10 +20,9 @@ struct disk_thread {
     pthread_t thread;
     struct uring *ring; /* from its first need */
     bool has_tried_ring;
+    void *stage_mapping; /* the same. Twice the stage, so that it holds a whole huge page */
     /* Under the lock. */
     struct take take; /* its `job` is NULL while it has none */
-    uint64_t device;
-    const struct file *has_alone; /* only to compare */
     struct list in_idle;
     pthread_cond_t woken;
 };
@@ -38,7 +37,8 @@ struct disk {
     bool is_waking; /* a thread is on its way to the jobs, and will call for another if need be */
     bool is_closing, has_rings;
     char reason[160]; /* why it has none */
-    uint64_t bytes_read, bytes_written, direct_bytes;
+    uint64_t bytes_read, bytes_written, direct_bytes, staged_bytes;
+    struct detours detours;
     struct disk_thread threads[MAX_DISK_THREADS];
 };
 
@@ -56,26 +56,47 @@ struct disk *disk_open(const struct settings *settings, struct log *log)
 }
 
 /* The kernel lets one thread at a time write to a file's cached pages. Others would only spin. */
-static const struct file *file_to_have_alone(const struct disk_job *job, const struct file_op *op)
+static bool writes_alone(const struct file_op *op)
 {
-    return job->writes && !op->is_direct && !op->is_durable ? op->file : NULL;
+    return !op->is_direct && !op->is_durable;
 }
 
-static bool has_room(const struct disk *disk, const struct disk_job *job)
+/* Whether a write has to wait for a take. Its sender may have given up on one that the disk still
+ * has, and have sent newer bytes, which must be the last to land. */
+static bool holds_up(const struct take *take, const struct file_op *write)
+{
+    const struct disk_job *job = take->job;
+    return job->writes && take->ops->inode == write->inode &&
+           ((writes_alone(take->ops) && writes_alone(write)) || job->is_cancelled ||
+            slice_has_expired(job->expires));
+}
+
+/* Of the job's next take. NULL if that has no choice. */
+static struct detour *detour_for(struct disk *disk, const struct disk_job *job)
 {
     const struct file_op *op = &job_ops(job)[job->next_op];
-    const struct file *alone = file_to_have_alone(job, op);
+    return op->is_direct && !op->needs_staging && op->bytes >= LEAST_DETOUR_BYTES
+               ? detour_find(&disk->detours, op->device, job->writes)
+               : NULL;
+}
+
+static bool has_room(struct disk *disk, const struct disk_job *job)
+{
+    const struct file_op *op = &job_ops(job)[job->next_op];
+    const struct detour *detour = detour_for(disk, job);
+    if (detour && detour->users && detour_is_on_trial(detour))
+        return false;
     unsigned busy = 0;
     for (const struct disk_thread *at = disk->threads; at < disk->threads + disk->thread_count;
          at++) {
-        if (at->take.job && alone && at->has_alone == alone)
+        if (at->take.job && job->writes && holds_up(&at->take, op))
             return false;
-        busy += at->take.job && at->device == op->device;
+        busy += at->take.job && at->take.ops->device == op->device;
     }
     return busy < THREADS_FOR_A_DEVICE;
 }
 
-static struct disk_job *next_job(const struct disk *disk)
+static struct disk_job *next_job(struct disk *disk)
 {
     LIST_EACH (job, &disk->jobs, struct disk_job, node)
         if (has_room(disk, job))
@@ -90,12 +111,15 @@ static struct take take_from(struct disk *disk, struct disk_job *job)
     bool is_large = rings || (job->writes && (first->is_durable || !first->is_direct));
     size_t most = first->is_direct && !is_large ? 1 : URING_DEPTH;
     most = MIN(most, job_op_count(job) - job->next_op);
-    struct take take = {job, first, 0, 0};
+    uint64_t most_bytes = is_large ? MAX_TAKE_BYTES : MAX(SMALL_TAKE, first->bytes);
+    struct take take = {.job = job, .ops = first};
     for (const struct file_op *op = first;
-         take.count < most && take.bytes < (is_large ? LARGE_TAKE : SMALL_TAKE) &&
-         op->file == first->file && op->is_direct == first->is_direct;
-         op++, take.count++)
+         take.count < most && take.bytes + op->bytes <= most_bytes && op->file == first->file &&
+         op->is_direct == first->is_direct;
+         op++, take.count++) {
         take.bytes += op->bytes;
+        take.is_staged |= op->needs_staging;
+    }
     job->takers++;
     if ((job->next_op += take.count) == job_op_count(job))
         list_remove(&job->node);
@@ -115,15 +139,32 @@ static struct uring *ring_for(struct disk_thread *self)
     return self->ring;
 }
 
+/* NULL if there is no memory: what direct I/O then refuses goes through the page cache. */
+static char *stage_of(struct disk_thread *self)
+{
+    if (!self->stage_mapping) {
+        size_t length = 2 * MAX_TAKE_BYTES;
+        void *start =
+            mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (start == MAP_FAILED)
+            return NULL;
+        madvise(start, length, MADV_HUGEPAGE);
+        madvise(start, length, MADV_DONTFORK);
+        self->stage_mapping = start;
+    }
+    return (char *)self->stage_mapping + -(uintptr_t)self->stage_mapping % MAX_TAKE_BYTES;
+}
+
 /* Unlocked. */
-static pyxfer_status run_take(struct disk_thread *self, uint64_t *direct_bytes, struct error *error)
+static pyxfer_status run_take(struct disk_thread *self, char *stage, uint64_t *direct_bytes,
+                              struct error *error)
 {
     const struct disk_job *job = self->take.job;
     if (slice_has_expired(job->expires))
         return error_expired(error);
     if (!use_counts_acquire(job->use_counts, job->use_count_count))
         return error_revoked(error);
-    pyxfer_status status = io_run(&self->take, ring_for(self), direct_bytes, error);
+    pyxfer_status status = io_run(&self->take, ring_for(self), stage, direct_bytes, error);
     use_counts_release(job->use_counts, job->use_count_count);
     return status;
 }
@@ -170,20 +211,34 @@ static void unlock_and_wake(struct disk *disk)
 static void work_on(struct disk_thread *self, struct disk_job *job)
 {
     struct disk *disk = self->disk;
+    struct detour *detour = detour_for(disk, job);
+    bool is_trial = detour && detour_is_on_trial(detour);
     self->take = take_from(disk, job);
-    self->device = self->take.ops->device;
-    self->has_alone = file_to_have_alone(job, self->take.ops);
+    if (detour) {
+        self->take.is_staged |= detour_is_taken(detour);
+        detour->users++;
+    }
     unlock_and_wake(disk);
+    char *stage = self->take.is_staged ? stage_of(self) : NULL;
     struct error error;
-    uint64_t direct_bytes = 0;
-    pyxfer_status status = run_take(self, &direct_bytes, &error);
+    uint64_t bytes = self->take.bytes, direct_bytes = 0;
+    int64_t began = clock_now();
+    pyxfer_status status = run_take(self, stage, &direct_bytes, &error);
+    int64_t time = clock_now() - began;
     pthread_mutex_lock(&disk->lock);
     self->take.job = NULL;
+    if (detour)
+        detour->users--;
     if (status) {
         drop_rest(job, &error);
     } else {
-        *(job->writes ? &disk->bytes_written : &disk->bytes_read) += self->take.bytes;
+        *(job->writes ? &disk->bytes_written : &disk->bytes_read) += bytes;
         disk->direct_bytes += direct_bytes;
+        disk->staged_bytes += stage ? direct_bytes : 0;
+        if (is_trial)
+            detour_note_trial(detour, stage, bytes, time);
+        else if (detour)
+            detour_note_use(detour, bytes);
     }
     if (--job->takers || !list_empty(&job->node))
         return;
@@ -207,6 +262,8 @@ static void *run_thread(void *argument)
     }
     pthread_mutex_unlock(&disk->lock);
     uring_close(self->ring);
+    if (self->stage_mapping)
+        munmap(self->stage_mapping, 2 * MAX_TAKE_BYTES);
     return NULL;
 }
 
@@ -241,6 +298,7 @@ void disk_start(struct disk *disk, struct disk_job *job)
     pthread_mutex_lock(&disk->lock);
     job->next_op = job->takers = 0;
     job->outcome.status = PYXFER_OK;
+    job->is_cancelled = false;
     list_append(&disk->jobs, &job->node);
     unlock_and_wake(disk);
 }
@@ -249,6 +307,7 @@ void disk_cancel(struct disk *disk, struct disk_job *job)
 {
     pthread_mutex_lock(&disk->lock);
     bool was_queued = !list_empty(&job->node), is_done = was_queued && !job->takers;
+    job->is_cancelled = true;
     if (was_queued)
         drop_rest(job, &(struct error){PYXFER_CANCELLED, "the slice was given up"});
     pthread_mutex_unlock(&disk->lock);
@@ -280,6 +339,7 @@ void disk_report(struct disk *disk, struct json *json)
     json_uint(json, "bytes_read", disk->bytes_read);
     json_uint(json, "bytes_written", disk->bytes_written);
     json_uint(json, "direct_bytes", disk->direct_bytes);
+    json_uint(json, "staged_bytes", disk->staged_bytes);
     json_end_object(json);
     pthread_mutex_unlock(&disk->lock);
 }

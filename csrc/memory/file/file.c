@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -20,7 +21,7 @@ static int reopen(int fd, int flags)
 {
     char link[32];
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    return open(link, (fcntl(fd, F_GETFL) & O_ACCMODE) | O_CLOEXEC | flags);
+    return open(link, (fcntl(fd, F_GETFL) & (O_ACCMODE | O_SYNC | O_NOATIME)) | O_CLOEXEC | flags);
 }
 
 static int any_fd(const struct file *file)
@@ -31,10 +32,10 @@ static int any_fd(const struct file *file)
 int file_buffered_fd(struct file *file)
 {
     if (file->buffered_fd < 0) {
-        pthread_mutex_lock(&file->lock);
+        pthread_mutex_lock(&file->opening);
         if (file->buffered_fd < 0)
             file->buffered_fd = reopen(file->direct_fd, 0);
-        pthread_mutex_unlock(&file->lock);
+        pthread_mutex_unlock(&file->opening);
     }
     return file->buffered_fd;
 }
@@ -107,10 +108,11 @@ static pyxfer_status open_descriptor(const pyxfer_file *given, const char *what,
     return PYXFER_OK;
 }
 
-static pyxfer_status examine(const char *what, struct file *file, struct error *error)
+static pyxfer_status examine(struct inodes *inodes, const char *what, struct file *file,
+                             struct error *error)
 {
     struct statx facts;
-    unsigned wanted = STATX_TYPE;
+    unsigned wanted = STATX_TYPE | STATX_INO;
 #ifdef STATX_DIOALIGN
     wanted |= STATX_DIOALIGN;
 #endif
@@ -121,6 +123,9 @@ static pyxfer_status examine(const char *what, struct file *file, struct error *
         return error_set(error, PYXFER_INVALID, "%s is neither a file nor a block device", what);
     file->device = file->is_block_device ? makedev(facts.stx_rdev_major, facts.stx_rdev_minor)
                                          : makedev(facts.stx_dev_major, facts.stx_dev_minor);
+    if (!(file->inode =
+              inode_hold(inodes, file->device, file->is_block_device ? 0 : facts.stx_ino)))
+        return error_no_memory(error);
     file->offset_alignment = file->address_alignment = USUAL_ALIGNMENT;
 #ifdef STATX_DIOALIGN
     if (facts.stx_mask & STATX_DIOALIGN && facts.stx_dio_offset_align && facts.stx_dio_mem_align) {
@@ -134,6 +139,12 @@ static pyxfer_status examine(const char *what, struct file *file, struct error *
 /* fallocate() comes first, as it cannot cut off what another process has added meanwhile. */
 static bool grow(const struct file *file, int64_t size)
 {
+    /* This is the application's thread, which the kernel would send SIGXFSZ. */
+    struct rlimit limit;
+    if (!getrlimit(RLIMIT_FSIZE, &limit) && (rlim_t)size > limit.rlim_cur) {
+        errno = EFBIG;
+        return false;
+    }
     return !fallocate(any_fd(file), 0, size - 1, 1) || file_size(file) >= size ||
            !ftruncate(any_fd(file), size);
 }
@@ -174,7 +185,8 @@ static pyxfer_status sync_folder(const char *path, const char *what, struct erro
     return status;
 }
 
-static pyxfer_status set_up(const pyxfer_file *given, struct memory *memory, struct error *error)
+static pyxfer_status set_up(struct inodes *inodes, const pyxfer_file *given, struct memory *memory,
+                            struct error *error)
 {
     struct file *file = memory->file;
     char what[320];
@@ -182,7 +194,8 @@ static pyxfer_status set_up(const pyxfer_file *given, struct memory *memory, str
         snprintf(what, sizeof what, "'%.300s'", given->path);
     else
         snprintf(what, sizeof what, "descriptor %d", given->fd);
-    if (open_descriptor(given, what, &memory->access, file, error) || examine(what, file, error))
+    if (open_descriptor(given, what, &memory->access, file, error) ||
+        examine(inodes, what, file, error))
         return error->status;
     if (given->flags & PYXFER_DIRECT_IO && file->direct_fd < 0 &&
         (file->direct_fd = reopen(file->buffered_fd, O_DIRECT)) < 0)
@@ -194,17 +207,17 @@ static pyxfer_status set_up(const pyxfer_file *given, struct memory *memory, str
                : PYXFER_OK;
 }
 
-pyxfer_status file_open(const pyxfer_file *given, struct memory *memory, struct error *error)
+pyxfer_status file_open(struct inodes *inodes, const pyxfer_file *given, struct memory *memory,
+                        struct error *error)
 {
     if (!(memory->file = malloc(sizeof *memory->file)))
         return error_no_memory(error);
     *memory->file = (struct file){.buffered_fd = -1,
                                   .direct_fd = -1,
                                   .is_durable = given->flags & PYXFER_DURABLE,
-                                  .writing = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
-                                  .lock = PTHREAD_MUTEX_INITIALIZER};
+                                  .opening = PTHREAD_MUTEX_INITIALIZER};
     memory->location = FILE_LOCATION;
-    pyxfer_status status = set_up(given, memory, error);
+    pyxfer_status status = set_up(inodes, given, memory, error);
     if (status)
         file_close(memory->file);
     return status;
@@ -212,9 +225,12 @@ pyxfer_status file_open(const pyxfer_file *given, struct memory *memory, struct 
 
 void file_close(struct file *file)
 {
-    if (file && file->buffered_fd >= 0)
+    if (!file)
+        return;
+    inode_release(file->inode);
+    if (file->buffered_fd >= 0)
         close(file->buffered_fd);
-    if (file && file->direct_fd >= 0)
+    if (file->direct_fd >= 0)
         close(file->direct_fd);
     free(file);
 }

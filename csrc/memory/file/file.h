@@ -1,6 +1,7 @@
 /* An open file or block device that is a region. It is never mapped, so no failure is a signal. */
 #pragma once
 
+#include "memory/file/inode.h"
 #include "memory/memory.h"
 
 #include <pthread.h>
@@ -17,17 +18,14 @@ struct file {
     bool is_durable, is_block_device;
     _Atomic uint64_t least_size; /* it has had this many bytes, so with fewer it has shrunk */
     atomic_bool may_have_holes;  /* where it has lost bytes */
-
-    /* Direct writes share it, and a buffered one has it alone: a cached page that became dirty
-     * during a direct write would later put the old bytes back. */
-    pthread_rwlock_t writing;
-    pthread_mutex_t lock; /* for opening `buffered_fd`, and for syncing */
-    int sync_failure;     /* an errno, under that */
-    char label[96];       /* for messages, which peers see: never the path */
+    struct inode *inode;
+    pthread_mutex_t opening; /* of `buffered_fd` */
+    char label[96];          /* for messages, which peers see: never the path */
 };
 
 /* Sets the memory's `file`, `length` and `location`, and may add READ_ONLY to its `access`. */
-pyxfer_status file_open(const pyxfer_file *given, struct memory *memory, struct error *error);
+pyxfer_status file_open(struct inodes *inodes, const pyxfer_file *given, struct memory *memory,
+                        struct error *error);
 void file_close(struct file *file); /* accepts NULL */
 
 /* Both return -1 and set errno on failure. The first may wait for the disk. */

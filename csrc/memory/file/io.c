@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <unistd.h>
 
 /* What is left of a take. */
 struct progress {
@@ -11,6 +10,7 @@ struct progress {
     unsigned count;
     struct uring_request requests[URING_DEPTH];
     struct spans spans[URING_DEPTH];
+    struct iovec staged[URING_DEPTH];
 };
 
 static pyxfer_status failed_at(const struct progress *progress, uint64_t offset, int number,
@@ -84,14 +84,15 @@ static pyxfer_status try_all(struct progress *progress, int fd, struct uring *ri
     struct uring_request *requests = progress->requests;
     for (unsigned i = 0; i < progress->count; i++)
         requests[i].fd = fd;
-    if (progress->writes)
-        pthread_rwlock_rdlock(&progress->file->writing);
+    bool is_direct = fd == progress->file->direct_fd, takes_turn = !is_direct || progress->writes;
+    if (takes_turn)
+        inode_enter(progress->file->inode, is_direct ? INODE_DIRECT_WRITE : INODE_CACHED);
     if (ring)
         uring_run(ring, progress->writes, requests, progress->count);
     for (unsigned i = 0; !ring && i < progress->count; i++)
         call(&requests[i], progress->writes);
-    if (progress->writes)
-        pthread_rwlock_unlock(&progress->file->writing);
+    if (takes_turn)
+        inode_leave(progress->file->inode);
     for (unsigned i = 0; i < progress->count; i++) {
         if (!may_work_buffered(requests[i].result))
             return failed_at(progress, requests[i].offset, (int)-requests[i].result, error);
@@ -123,29 +124,21 @@ static pyxfer_status finish_all(struct progress *progress, struct error *error)
     unsigned i = 0;
     while (i < progress->count && !progress->spans[i].bytes)
         i++;
-    bool locks = i < progress->count && progress->writes && progress->file->direct_fd >= 0;
-    if (locks)
-        pthread_rwlock_wrlock(&progress->file->writing);
+    if (i == progress->count)
+        return PYXFER_OK;
+    inode_enter(progress->file->inode, INODE_CACHED);
     pyxfer_status status = PYXFER_OK;
     for (; i < progress->count && !status; i++)
         status = finish_buffered(progress, i, error);
-    if (locks)
-        pthread_rwlock_unlock(&progress->file->writing);
+    inode_leave(progress->file->inode);
     return status;
 }
 
-/* The kernel tells only one caller that it has dropped dirty pages, and they may be another's. So
- * callers take turns, and a failure stands. */
 static pyxfer_status make_durable(struct file *file, int fd, struct error *error)
 {
-    pthread_mutex_lock(&file->lock);
-    if (!file->sync_failure && fdatasync(fd))
-        file->sync_failure = errno;
-    int failure = file->sync_failure;
-    pthread_mutex_unlock(&file->lock);
-    errno = failure;
-    return failure ? error_from_errno(error, "cannot sync the file of the %s", file->label)
-                   : PYXFER_OK;
+    errno = inode_sync(file->inode, fd);
+    return errno ? error_from_errno(error, "cannot sync the file of the %s", file->label)
+                 : PYXFER_OK;
 }
 
 static void note_size(struct file *file, uint64_t size)
@@ -155,25 +148,53 @@ static void note_size(struct file *file, uint64_t size)
         ;
 }
 
-pyxfer_status io_run(const struct take *take, struct uring *ring, uint64_t *direct_bytes,
-                     struct error *error)
+static struct spans spans_of_op(const struct disk_job *job, const struct file_op *op)
 {
-    struct file *file = take->ops->file;
-    struct progress progress; /* no initialiser: it is large */
-    progress.file = file;
-    progress.writes = take->job->writes;
-    progress.count = take->count;
+    return (struct spans){.next = (struct iovec *)job->spans.data + op->first_span,
+                          .count = op->span_count,
+                          .bytes = op->bytes};
+}
+
+/* To the stage for a write, and from it for a read. */
+static void copy_staged(const struct take *take, char *stage)
+{
+    for (const struct file_op *op = take->ops; op < take->ops + take->count; stage += op++->bytes) {
+        struct spans spans = spans_of_op(take->job, op);
+        if (take->job->writes)
+            host_gather(&spans, stage, op->bytes);
+        else
+            host_scatter(&spans, stage, op->bytes);
+    }
+}
+
+/* Returns where the last of its bytes ends in the file. */
+static uint64_t begin(struct progress *progress, const struct take *take, char *stage)
+{
+    progress->file = take->ops->file;
+    progress->writes = take->job->writes;
+    progress->count = take->count;
     uint64_t end = 0;
     for (unsigned i = 0; i < take->count; i++) {
         const struct file_op *op = &take->ops[i];
-        progress.spans[i] =
-            (struct spans){.next = (struct iovec *)take->job->spans.data + op->first_span,
-                           .count = op->span_count,
-                           .bytes = op->bytes};
-        progress.requests[i] =
-            (struct uring_request){.offset = op->offset, .spans = &progress.spans[i]};
+        progress->staged[i] = (struct iovec){stage, op->bytes};
+        progress->spans[i] = stage ? spans_of(&progress->staged[i]) : spans_of_op(take->job, op);
+        progress->requests[i] =
+            (struct uring_request){.offset = op->offset, .spans = &progress->spans[i]};
+        if (stage)
+            stage += op->bytes;
         end = MAX(end, op->offset + op->bytes);
     }
+    return end;
+}
+
+pyxfer_status io_run(const struct take *take, struct uring *ring, char *stage,
+                     uint64_t *direct_bytes, struct error *error)
+{
+    struct file *file = take->ops->file;
+    struct progress progress; /* no initialiser: it is large */
+    uint64_t end = begin(&progress, take, stage);
+    if (stage && progress.writes)
+        copy_staged(take, stage);
     bool is_direct = take->ops->is_direct;
     int fd = is_direct ? file->direct_fd : file_buffered_fd(file);
     if (fd < 0)
@@ -184,6 +205,8 @@ pyxfer_status io_run(const struct take *take, struct uring *ring, uint64_t *dire
          try_all(&progress, fd, ring, is_direct ? direct_bytes : &(uint64_t){0}, error)) ||
         finish_all(&progress, error))
         return error->status;
+    if (stage && !progress.writes)
+        copy_staged(take, stage);
     if (!progress.writes)
         return check_whole(file, error);
     note_size(file, end);

@@ -4,12 +4,15 @@
 #include "memory/file/job.h"
 #include "memory/file/uring.h"
 
+#define MAX_TAKE_BYTES (2 * MIB) /* a huge page */
+
 /* Some of a job's calls: all on one file, all direct or none, and at most URING_DEPTH. */
 struct take {
     struct disk_job *job;
     const struct file_op *ops;
     unsigned count;
     uint64_t bytes;
+    bool is_staged; /* they are direct, and their bytes are copied through the stage */
 };
 
 /* A buffered write has nothing to wait for. A ring would only pass it on to another thread. */
@@ -18,7 +21,7 @@ static inline bool io_suits_ring(const struct disk_job *job, const struct file_o
     return op->is_direct || !job->writes;
 }
 
-/* For a user of the job's memory. `ring` may be NULL. Adds to `direct_bytes` those that went past
- * the page cache. */
-pyxfer_status io_run(const struct take *take, struct uring *ring, uint64_t *direct_bytes,
-                     struct error *error);
+/* For a user of the job's memory. `ring` may be NULL, and `stage` is NULL or has MAX_TAKE_BYTES.
+ * Adds to `direct_bytes` those that went past the page cache. */
+pyxfer_status io_run(const struct take *take, struct uring *ring, char *stage,
+                     uint64_t *direct_bytes, struct error *error);

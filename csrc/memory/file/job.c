@@ -17,12 +17,6 @@ void job_clear(struct disk_job *job)
     job->ops.length = job->spans.length = 0;
 }
 
-static bool is_aligned(const struct file *file, struct iovec span)
-{
-    return !((uintptr_t)span.iov_base % file->address_alignment) &&
-           !(span.iov_len % file->offset_alignment);
-}
-
 static struct iovec *last_span(const struct disk_job *job, const struct file_op *op)
 {
     return &spans_in(job)[op->first_span + op->span_count - 1];
@@ -33,13 +27,14 @@ static bool follows(const struct iovec *last, struct iovec span)
     return (char *)last->iov_base + last->iov_len == span.iov_base;
 }
 
-/* One span that is not aligned would take direct I/O from the others. */
+/* One span of an odd length would take direct I/O from the whole blocks before it. */
 static bool may_join(const struct disk_job *job, const struct file_op *op, struct iovec span)
 {
     const struct iovec *last = last_span(job, op);
+    uint32_t block = op->file->offset_alignment;
     return op->bytes < MAX_OP_BYTES && op->span_count < IOV_MAX &&
            (op->file->direct_fd < 0 || follows(last, span) ||
-            is_aligned(op->file, *last) == is_aligned(op->file, span));
+            !(last->iov_len % block) == !(span.iov_len % block));
 }
 
 /* The one that the span continues, or else a new one. NULL if there is no memory. */
@@ -56,6 +51,7 @@ static struct file_op *op_for(struct disk_job *job, struct file *file, uint64_t 
                                .offset = offset,
                                .first_span = (uint32_t)(job->spans.length / sizeof span),
                                .device = file->device,
+                               .inode = file->inode->key,
                                .is_durable = file->is_durable};
     return op;
 }
@@ -76,12 +72,12 @@ void job_add(struct disk_job *job, struct file *file, uint64_t offset, struct io
     }
 }
 
-static bool suits_direct(const struct disk_job *job, const struct file_op *op)
+static bool has_aligned_spans(const struct disk_job *job, const struct file_op *op)
 {
-    if (op->file->direct_fd < 0 || op->offset % op->file->offset_alignment)
-        return false;
-    for (size_t i = 0; i < op->span_count; i++)
-        if (!is_aligned(op->file, spans_in(job)[op->first_span + i]))
+    const struct iovec *first = &spans_in(job)[op->first_span];
+    for (const struct iovec *span = first; span < first + op->span_count; span++)
+        if ((uintptr_t)span->iov_base % op->file->address_alignment ||
+            span->iov_len % op->file->offset_alignment)
             return false;
     return true;
 }
@@ -90,8 +86,11 @@ bool job_seal(struct disk_job *job)
 {
     if (job->ops.failed || job->spans.failed)
         return false;
-    for (struct file_op *op = job_ops(job); op < job_ops(job) + job_op_count(job); op++)
-        op->is_direct = suits_direct(job, op);
+    for (struct file_op *op = job_ops(job); op < job_ops(job) + job_op_count(job); op++) {
+        uint32_t block = op->file->offset_alignment;
+        op->is_direct = op->file->direct_fd >= 0 && !(op->offset % block) && !(op->bytes % block);
+        op->needs_staging = op->is_direct && !has_aligned_spans(job, op);
+    }
     return true;
 }
 

@@ -13,7 +13,9 @@ struct file_op {
     uint32_t first_span, span_count, bytes;
     /* What the queue needs to know, as only the memory's users may look at the file. */
     uint64_t device;
+    uint64_t inode; /* its key */
     bool is_direct, is_durable;
+    bool needs_staging; /* it is direct, but its spans are not aligned */
 };
 
 /* Zero it to start. It can be used again and again. */
@@ -34,6 +36,7 @@ struct disk_job {
     struct list node;
     size_t next_op;
     unsigned takers;
+    bool is_cancelled;
 };
 
 static inline struct file_op *job_ops(const struct disk_job *job)

@@ -1,1 +1,1 @@
-c_sources += files('disk.c', 'file.c', 'io.c', 'job.c', 'uring.c')
+c_sources += files('detour.c', 'disk.c', 'file.c', 'inode.c', 'io.c', 'job.c', 'uring.c')
