@@ -1,6 +1,6 @@
 """Scattered pieces between host memory and a file: pyxfer beside NIXL's POSIX back end and fio.
 
-python benchmarks/files.py FOLDER [--piece BYTES] [--size BYTES] [--files N] [--rounds N]
+python benchmarks/files.py FOLDER [--piece BYTES] [--size BYTES] [--files N] [--rounds N] [--huge]
 
 Each turn writes every piece of new, preallocated files in random order, and reads them back. The
 contenders take turns, and each figure is a median. NIXL and fio are left out if they are missing.
@@ -10,11 +10,11 @@ import argparse
 import collections
 import contextlib
 import functools
+import importlib
 import json
 import mmap
 import os
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -24,14 +24,18 @@ import numpy as np
 import pyxfer
 
 OPS = "write", "read"
+TITLES = [f"{kind} {op}" for kind in ("buffered", "direct") for op in OPS]
+SIZE, PIECE, ROUNDS = 128 << 20, 256 << 10, 5
 
 
 class Work:
-    def __init__(self, size, piece, files):
+    def __init__(self, size, piece, files, huge=False):
         self.file_size = size // piece // files * piece
         size = self.size = self.file_size * files
-        self.piece = piece
-        self.memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        self.piece, self.files = piece, files
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+        self.memory = np.frombuffer(mapping, np.uint8)
         self.want = np.random.default_rng(0).integers(0, 256, size, np.uint8)
         self.here = np.arange(size // piece) * piece
         order = np.random.default_rng(1).permutation(self.here)
@@ -66,10 +70,9 @@ def with_pyxfer(work, stack, io_uring):
     return turn
 
 
-def with_nixl(work, queue):
-    from nixl_cu12._api import nixl_agent, nixl_agent_config
-
-    agent = nixl_agent(queue, nixl_agent_config(backends=[]))
+def with_nixl(work, module, queue):
+    api = importlib.import_module(module)
+    agent = api.nixl_agent(queue, api.nixl_agent_config(backends=[]))
     agent.create_backend("POSIX", {f"use_{queue}": "true"})
     address = work.memory.ctypes.data
     agent.register_memory([(address, work.size, 0, "")], "DRAM")
@@ -105,13 +108,13 @@ def with_fio(work, engine):
 
     def turn(paths, direct):
         command = [
+            *("fio", "--output-format=json", f"--filename={':'.join(paths)}"),
             *(
-                "fio",
-                "--output-format=json",
-                f"--filename={':'.join(paths)}",
                 f"--ioengine={engine}",
+                f"--size={work.size}",
+                f"--bs={work.piece}",
+                f"--direct={direct:d}",
             ),
-            *(f"--size={work.size}", f"--bs={work.piece}", f"--direct={direct:d}"),
             *(f"--iodepth={1 if engine == 'psync' else 64}", "--invalidate=0", "--stonewall"),
             *("--name=write", "--rw=randwrite", "--name=read", "--rw=randread"),
             f"--loops={1 if direct else 8}",  # or the first touch of its buffers would dominate
@@ -125,9 +128,10 @@ def with_fio(work, engine):
 def contenders(work, stack):
     yield "pyxfer io_uring", with_pyxfer(work, stack, True)
     yield "pyxfer threads", with_pyxfer(work, stack, False)
+    yield "pyxfer as NIXL", with_nixl(work, "pyxfer.compat.nixl", "uring")
     for queue in "aio", "uring", "posix_aio":
         try:
-            yield f"nixl {queue}", with_nixl(work, queue)
+            yield f"nixl {queue}", with_nixl(work, "nixl_cu12._api", queue)
         except Exception as error:
             print(f"nixl {queue} is left out: {error}")
     for engine in ("io_uring", "libaio", "psync") if shutil.which("fio") else ():
@@ -144,46 +148,44 @@ def new_files(folder, count, size):
         yield paths
 
 
-def report(rates):
-    columns = [(direct, op) for direct in (False, True) for op in OPS]
-    titles = [f"{'direct' if direct else 'buffered'} {op}" for direct, op in columns]
-    print(f"{'GB/s':<28}", *(f"{title:>15}" for title in titles))
-    rows = {
-        name: np.array([statistics.median(own[column]) / 1e9 for column in columns])
-        for name, own in rates.items()
-    }
-    for other in "nixl", "fio":
-        if theirs := [rows[name] for name in rates if name.startswith(other)]:
-            rows[f"io_uring / best of {other}"] = rows["pyxfer io_uring"] / np.max(theirs, axis=0)
-    for name, row in rows.items():
-        print(f"{name:<28}", *(f"{figure:>15.2f}" for figure in row))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--piece", type=int, default=256 << 10)
-    parser.add_argument("--size", type=int, default=128 << 20)
-    parser.add_argument("--files", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="a comma list of parts of contenders' names")
-    args = parser.parse_args()
-    work = Work(args.size, args.piece, args.files)
+def measure(work, folder, rounds, only=""):
+    """Gives each contender's medians in GB/s, and pyxfer's ratios, in the order of `TITLES`."""
     rates = collections.defaultdict(lambda: collections.defaultdict(list))
     with contextlib.ExitStack() as stack:
         turns = [
             (name, turn)
             for name, turn in contenders(work, stack)
-            if any(part.strip() in name for part in args.only.split(","))
+            if any(part.strip() in name for part in only.split(","))
         ]
         for direct in False, True:
-            for number in range(args.rounds):
+            for number in range(rounds):
                 first = number % len(turns)
                 for name, turn in turns[first:] + turns[:first]:
-                    with new_files(args.folder, args.files, work.file_size) as paths:
-                        for op, rate in zip(OPS, turn(paths, direct), strict=True):
-                            rates[name][direct, op].append(rate)
-    report(rates)
+                    with new_files(folder, work.files, work.file_size) as paths:
+                        rates[name][direct].append(turn(paths, direct))
+    rows = {name: np.median([*own.values()], axis=1).ravel() / 1e9 for name, own in rates.items()}
+    for other in "nixl", "fio":
+        theirs = [rows[name] for name in rates if name.startswith(other)]
+        if theirs and "pyxfer io_uring" in rows:
+            rows[f"io_uring / best of {other}"] = rows["pyxfer io_uring"] / np.max(theirs, axis=0)
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--piece", type=int, default=PIECE)
+    parser.add_argument("--size", type=int, default=SIZE)
+    parser.add_argument("--files", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--huge", action="store_true", help="memory of huge pages, but for fio")
+    parser.add_argument("--only", default="", help="a comma list of parts of contenders' names")
+    args = parser.parse_args()
+    work = Work(args.size, args.piece, args.files, args.huge)
+    rows = measure(work, args.folder, args.rounds, args.only)
+    print(f"{'GB/s':<28}", *(f"{title:>15}" for title in TITLES))
+    for name, row in rows.items():
+        print(f"{name:<28}", *(f"{figure:>15.2f}" for figure in row))
 
 
 if __name__ == "__main__":
