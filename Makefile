@@ -40,7 +40,7 @@ proof: $(VENV)/.test-tools install
 	$(VENV)/bin/python tests/proof/run.py $(ARGS)
 
 bench: $(VENV)/.bench-tools install
-	tools/debian_packages.sh ibverbs-providers
+	tools/debian_packages.sh ibverbs-providers fio
 	$(VENV)/bin/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/.test-tools install

@@ -246,7 +246,7 @@ struct incoming_rail *incoming_rail_start(struct target *target, unsigned transp
         .frame = serve_receive_frame,
         .next_output = serve_next_output,
         .payload_done = serve_payload_done,
-        .gpu_done = serve_gpu_done,
+        .deferred_done = serve_deferred_done,
         .failed = failed,
         .closed = closed,
     };

@@ -25,7 +25,7 @@ def move(side, operation, at, files):
 
 
 def test_pages_go_to_open_files_and_back(store, tmp_path, stack):
-    agent, files = store.agent, [stack.enter_context(open(tmp_path / n, "w+b")) for n in "abc"]
+    agent, files = store.agent, [stack.enter_context((tmp_path / n).open("w+b")) for n in "abc"]
     agent.register_memory([(PAGE, 2 * PAGE, file.fileno(), "label") for file in files], "FILE")
     rows = np.array([(PAGE, PAGE, file.fileno(), PAGE, 2) for file in files])
     slots = agent.prep_xfer_dlist("store", rows, "FILE")
@@ -81,3 +81,14 @@ def test_files_are_their_agents_own(a, make_side, tmp_path):
         )
     with pytest.raises(nixlBind.nixlBackendError, match="FILE_SEG is no memory type of UCX"):
         a.agent.register_memory(files)
+
+
+def test_thousands_of_slots_of_one_file_take_few_descriptors(store, tmp_path, stack):
+    agent, fd = store.agent, stack.enter_context((tmp_path / "pool").open("w+b")).fileno()
+    before = len(os.listdir("/proc/self/fd"))
+    slots = [(number * 100, 100, fd, f"slot {number}") for number in range(3000)]
+    agent.register_memory(slots, "FILE")
+    assert len(os.listdir("/proc/self/fd")) < before + 50
+    agent.deregister_memory(agent.get_reg_descs(slots[:-1], "FILE"))
+    move(store, "WRITE", 0, agent.get_xfer_descs([slots[-1][:3]], "FILE"))
+    assert (tmp_path / "pool").read_bytes() == bytes(299_900) + store.pool[:100].tobytes()
