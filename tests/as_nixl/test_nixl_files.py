@@ -81,3 +81,14 @@ def test_files_are_their_agents_own(a, make_side, tmp_path):
         )
     with pytest.raises(nixlBind.nixlBackendError, match="FILE_SEG is no memory type of UCX"):
         a.agent.register_memory(files)
+
+
+def test_thousands_of_slots_of_one_file_take_few_descriptors(store, tmp_path, stack):
+    agent, fd = store.agent, stack.enter_context((tmp_path / "pool").open("w+b")).fileno()
+    before = len(os.listdir("/proc/self/fd"))
+    slots = [(number * 100, 100, fd, f"slot {number}") for number in range(3000)]
+    agent.register_memory(slots, "FILE")
+    assert len(os.listdir("/proc/self/fd")) < before + 50
+    agent.deregister_memory(agent.get_reg_descs(slots[:-1], "FILE"))
+    move(store, "WRITE", 0, agent.get_xfer_descs([slots[-1][:3]], "FILE"))
+    assert (tmp_path / "pool").read_bytes() == bytes(299_900) + store.pool[:100].tobytes()
