@@ -33,6 +33,9 @@ const char *pyxfer_engine_local_address(const pyxfer_engine *engine);
 
 /* ------------------------------------------------------------------ for the stand-in for NIXL */
 
+/* For a pyxfer_file's `flags`: `fd` is not duplicated, and stays open until it is unregistered. */
+#define PYXFER_BORROW_FD 1073741824
+
 /* Call this before any peer connects. The engine then takes the notifications of PYXFER_LENIENT,
  * and drops the oldest unread ones in place of refusing new ones. */
 pyxfer_status pyxfer_accept_all_notifications(pyxfer_engine *engine);

@@ -176,10 +176,12 @@ def register_file(
     access: Access | None,
     direct: bool,
     durable: bool,
+    lender: object = None,
 ) -> Region:
-    """As `register`."""
+    """As `register`. A descriptor that a `lender` keeps open is not duplicated."""
     file, default = _native.struct("pyxfer_file"), _REMOTE
     file.flags = (lib.PYXFER_DIRECT_IO if direct else 0) | (lib.PYXFER_DURABLE if durable else 0)
+    file.flags |= lib.PYXFER_BORROW_FD if lender else 0
     if nbytes is not None:
         file.length = unsigned(nbytes, "nbytes")
         if not file.length:
@@ -200,7 +202,7 @@ def register_file(
         return int(lib.pyxfer_register_file(engine._core.handle, file, c_name, bits, key))
 
     bits = default if access is None else _bits(access)
-    return _add(engine, call, name, bits, access is None and os.path.exists(path))
+    return _add(engine, call, name, bits, access is None and os.path.exists(path), lender)
 
 
 def _add(

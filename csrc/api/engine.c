@@ -74,7 +74,7 @@ pyxfer_status pyxfer_register_file(pyxfer_engine *engine, const pyxfer_file *fil
     pyxfer_file ours;
     if (call_read_struct(&ours, sizeof ours, file, "file") || check_access(access))
         return PYXFER_INVALID;
-    if (ours.flags & ~(uint32_t)(PYXFER_DIRECT_IO | PYXFER_DURABLE))
+    if (ours.flags & ~(uint32_t)(PYXFER_DIRECT_IO | PYXFER_DURABLE | PYXFER_BORROW_FD))
         return call_invalid("the file's flags have bits that this release does not know");
     if (ours.length > MAX_FILE_BYTES)
         return error_set(call_error(), PYXFER_LIMIT, "a file's region has at most 2^56 bytes");

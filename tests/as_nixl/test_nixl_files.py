@@ -89,6 +89,10 @@ def test_thousands_of_slots_of_one_file_take_few_descriptors(store, tmp_path, st
     slots = [(number * 100, 100, fd, f"slot {number}") for number in range(3000)]
     agent.register_memory(slots, "FILE")
     assert len(os.listdir("/proc/self/fd")) < before + 50
+    early = move(store, "WRITE", 0, agent.get_xfer_descs([slots[-2][:3]], "FILE"))
+    os.pwrite(fd, bytes(100), 299_800)
     agent.deregister_memory(agent.get_reg_descs(slots[:-1], "FILE"))
+    with pytest.raises(nixlBind.nixlNotFoundError):
+        agent.transfer(early)
     move(store, "WRITE", 0, agent.get_xfer_descs([slots[-1][:3]], "FILE"))
     assert (tmp_path / "pool").read_bytes() == bytes(299_900) + store.pool[:100].tobytes()

@@ -6,6 +6,7 @@
 #include <libgen.h>
 #include <limits.h>
 #include <linux/fs.h>
+#include <pyxfer_private.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -82,7 +83,11 @@ static int open_path(const pyxfer_file *given, uint32_t access)
 static pyxfer_status open_descriptor(const pyxfer_file *given, const char *what, uint32_t *access,
                                      struct file *file, struct error *error)
 {
-    int fd = given->path ? open_path(given, *access) : fcntl(given->fd, F_DUPFD_CLOEXEC, 0);
+    if (given->flags & PYXFER_BORROW_FD)
+        file->borrowed_fd = given->fd;
+    int fd = given->path              ? open_path(given, *access)
+             : file->borrowed_fd >= 0 ? file->borrowed_fd
+                                      : fcntl(given->fd, F_DUPFD_CLOEXEC, 0);
     if (fd < 0) {
         int number = errno;
         error_from_errno(error, "cannot open %s", what);
@@ -214,6 +219,7 @@ pyxfer_status file_open(struct inodes *inodes, const pyxfer_file *given, struct 
         return error_no_memory(error);
     *memory->file = (struct file){.buffered_fd = -1,
                                   .direct_fd = -1,
+                                  .borrowed_fd = -1,
                                   .is_durable = given->flags & PYXFER_DURABLE,
                                   .opening = PTHREAD_MUTEX_INITIALIZER};
     memory->location = FILE_LOCATION;
@@ -228,9 +234,9 @@ void file_close(struct file *file)
     if (!file)
         return;
     inode_release(file->inode);
-    if (file->buffered_fd >= 0)
+    if (file->buffered_fd >= 0 && file->buffered_fd != file->borrowed_fd)
         close(file->buffered_fd);
-    if (file->direct_fd >= 0)
+    if (file->direct_fd >= 0 && file->direct_fd != file->borrowed_fd)
         close(file->direct_fd);
     free(file);
 }

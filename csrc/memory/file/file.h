@@ -13,6 +13,7 @@ struct file {
     /* `direct_fd` is -1 without direct I/O. With it, the other is -1 until a piece needs it. */
     atomic_int buffered_fd;
     int direct_fd;
+    int borrowed_fd; /* -1, or the one of those two that is not ours to close */
     uint32_t offset_alignment, address_alignment; /* of direct I/O */
     uint64_t device;
     bool is_durable, is_block_device;

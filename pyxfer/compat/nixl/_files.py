@@ -3,10 +3,11 @@
 import contextlib
 import fcntl
 import os
-import stat
+import weakref
 from collections.abc import Iterator
 
 import pyxfer
+from pyxfer._region import register_file
 
 _MODES = {b"ro": os.O_RDONLY, b"rw": os.O_RDWR}
 _FLAGS = {
@@ -42,31 +43,24 @@ def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-class Regions:
-    """Registrations of one file share a few regions, as each region takes a descriptor."""
+class _Duplicate:
+    def __init__(self, fd: int) -> None:
+        self.fd = os.dup(fd)
+        weakref.finalize(self, os.close, self.fd).atexit = False  # the engine closes after that
+
+
+class Files:
+    """Each slot of a file is a region, to be fenced alone. They share one descriptor."""
 
     def __init__(self, engine: pyxfer.Engine) -> None:
         self._engine = engine
-        self._by_kind: dict[object, pyxfer.Region] = {}
-        self._holders: dict[pyxfer.Region, list[object]] = {}  # its kind, once for each
+        self._duplicates: weakref.WeakValueDictionary[object, _Duplicate]
+        self._duplicates = weakref.WeakValueDictionary()
 
-    def hold(self, fd: int, end: int) -> pyxfer.Region:
-        status = os.fstat(fd)
-        nbytes = 1 << (end - 1).bit_length()
-        if stat.S_ISBLK(status.st_mode):  # which has no room past its end
-            nbytes = end
-        kind = identity(status), fcntl.fcntl(fd, fcntl.F_GETFL), nbytes
-        if (region := self._by_kind.get(kind)) is None:
-            region = self._engine.register_file(fd, nbytes=nbytes, access="local")
-            self._by_kind[kind], self._holders[region] = region, []
-        self._holders[region].append(kind)
-        return region
-
-    def release(self, region: pyxfer.Region) -> None:
-        kind = self._holders[region].pop()
-        if not self._holders[region]:
-            del self._holders[region], self._by_kind[kind]
-            region.unregister()
+    def register(self, fd: int, end: int) -> pyxfer.Region:
+        kind = identity(os.fstat(fd)), fcntl.fcntl(fd, fcntl.F_GETFL)
+        self._duplicates[kind] = shared = self._duplicates.get(kind) or _Duplicate(fd)
+        return register_file(self._engine, shared.fd, None, end, "local", False, False, shared)
 
 
 def query(text: bytes) -> dict[str, str] | None:

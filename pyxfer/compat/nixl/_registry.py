@@ -40,7 +40,7 @@ class Registry:
         self._engine = engine
         self._lock = threading.RLock()  # no transfer takes it
         self._registrations: dict[Value, _Registration] = {}
-        self._files = _files.Regions(engine)
+        self._files = _files.Files(engine)
         self._entries: list[bytes] = []  # sorted
         self._version = 0
         self._latest = 0, Snapshot()
@@ -90,7 +90,7 @@ class Registry:
             if not length:
                 region = None
             elif fd is not None:
-                region = self._files.hold(fd, address + length)
+                region = self._files.register(fd, address + length)
             else:
                 region = self._register_memory(kind, address, length)
         entry = ENTRY.pack(*value, region._key) if region else b""
@@ -137,10 +137,7 @@ class Registry:
                 next(map(self._entries.pop, position))
                 self._version += 1
                 try:
-                    if known.file:
-                        self._files.release(known.region)
-                    else:
-                        known.region.unregister()
+                    known.region.unregister()
                 except pyxfer.StillMappedError as error:  # it is unregistered all the same
                     still_mapped = error
         if still_mapped:
