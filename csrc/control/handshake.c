@@ -4,6 +4,7 @@
 
 #define NONCE_SIZE 16
 #define RELEASE_CANNOT_ENCRYPT "it runs release 1.0 of pyxfer; upgrade it"
+#define NO_USABLE_LIBSSL "it has no usable libssl: install OpenSSL, or see OpenSSL's configuration"
 
 static void record(struct handshake *handshake, enum frame_type type, struct bytes body)
 {
@@ -74,10 +75,8 @@ static pyxfer_status agree_on_encryption(struct handshake *handshake, uint32_t c
     else if (handshake->encryption->absence.status)
         return refuse_unencrypted(handshake, true, handshake->encryption->absence.message, error);
     else if (!(callers_features & FEATURE_ENCRYPTION))
-        return refuse_unencrypted(handshake, false,
-                                  callers_features ? "it has no usable libssl: install OpenSSL"
-                                                   : RELEASE_CANNOT_ENCRYPT,
-                                  error);
+        return refuse_unencrypted(
+            handshake, false, callers_features ? NO_USABLE_LIBSSL : RELEASE_CANNOT_ENCRYPT, error);
     return PYXFER_OK;
 }
 

@@ -6,9 +6,12 @@
 
 struct bio;
 struct bio_method;
+struct cipher_stack;
 struct ssl;
 struct ssl_context;
 struct ssl_method;
+struct stack;
+struct x509_context;
 
 enum {
     BIO_CTRL_FLUSH = 11,
@@ -18,6 +21,7 @@ enum {
     SSL_CTRL_SET_MIN_PROTO_VERSION = 123,
     SSL_CTRL_SET_MAX_PROTO_VERSION = 124,
     SSL_KEY_UPDATE_NOT_REQUESTED = 0,
+    SSL_VERIFY_NONE = 0,
     TLS1_3_VERSION = 0x304,
 };
 

@@ -3,6 +3,7 @@
  * after checking its tag, so no altered byte reaches the caller's memory. */
 #include "transport/stream/tls.h"
 
+#include "base/clock.h"
 #include "base/openssl.h"
 #include "base/text.h"
 #include "transport/stream/libssl.h"
@@ -11,12 +12,15 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define RECORD_BYTES (16 * KIB)
 #define SEALED_BYTES (RECORD_BYTES + 512) /* with its overhead, and a change of key before it */
 /* AES-GCM wears a key out after some 300 GB, and libssl leaves it to us to change it. */
 #define RECORDS_PER_KEY (1 << 14)
 #define PAGE_BYTES (4 * KIB)
+#define IDLE_TIME SECOND
 #define CIPHER "TLS_AES_128_GCM_SHA256"
 #define IDENTITY "pyxfer"
 
@@ -33,6 +37,8 @@ struct tls {
     bool is_established;
     bool is_starved; /* libssl's last call ran out of input */
     bool has_failed; /* for the reason in the connection's error */
+    size_t moved;    /* bytes, since it last slept */
+    int64_t busy_at; /* when it last moved more than a few frames, or 0 if it has shrunk since */
     struct record out, in;
 };
 
@@ -92,10 +98,10 @@ static unsigned give_callers_key(struct ssl *ssl, const char *hint, char *identi
 
 /* ------------------------------------------------------------------------------- setting up */
 
-static bool make_context(void)
+static struct ssl_context *make_context(void)
 {
     if (!buffer_method && !(buffer_method = libssl.BIO_meth_new(BIO_TYPE_SOURCE_SINK, IDENTITY)))
-        return false;
+        return NULL;
     libssl.BIO_meth_set_write(buffer_method, write_buffer);
     libssl.BIO_meth_set_read(buffer_method, read_buffer);
     libssl.BIO_meth_set_ctrl(buffer_method, control_buffer);
@@ -106,22 +112,46 @@ static bool make_context(void)
         !libssl.SSL_CTX_set_ciphersuites(context, CIPHER) ||
         !libssl.SSL_CTX_set_num_tickets(context, 0)) {
         libssl.SSL_CTX_free(context);
-        return false;
+        return NULL;
     }
+    /* The host's configuration may ask for certificates. */
+    libssl.SSL_CTX_set_verify(context, SSL_VERIFY_NONE, NULL);
     libssl.SSL_CTX_set_psk_client_callback(context, give_callers_key);
     libssl.SSL_CTX_set_psk_server_callback(context, give_listeners_key);
-    shared_context = context;
-    return true;
+    return context;
+}
+
+static pyxfer_status set_up(struct error *error)
+{
+    if (libssl_load(error))
+        return error->status;
+    struct ssl_context *context = make_context();
+    struct ssl *ssl = context ? libssl.SSL_new(context) : NULL;
+    /* With none, every handshake would fail, and seem to do so for a wrong secret. */
+    struct cipher_stack *allowed = ssl ? libssl.SSL_get1_supported_ciphers(ssl) : NULL;
+    if (allowed)
+        shared_context = context;
+    else if (ssl)
+        error_set(error, PYXFER_SYSTEM_ERROR,
+                  "OpenSSL's configuration forbids TLS 1.3 with " CIPHER
+                  "; allow it in openssl.cnf, at a security level of at most 3");
+    else
+        error_set(error, PYXFER_SYSTEM_ERROR, "libssl cannot set TLS 1.3 up: %s",
+                  libssl_take_reason());
+    libssl.OPENSSL_sk_free((struct stack *)allowed);
+    libssl.SSL_free(ssl);
+    if (allowed)
+        return PYXFER_OK;
+    libssl.SSL_CTX_free(context);
+    libssl.ERR_clear_error();
+    return error->status;
 }
 
 pyxfer_status tls_prepare(struct error *error)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
-    pyxfer_status status = shared_context ? PYXFER_OK : libssl_load(error);
-    if (!status && !shared_context && !make_context())
-        status = error_set(error, PYXFER_SYSTEM_ERROR, "libssl cannot set TLS 1.3 up: %s",
-                           libssl_take_reason());
+    pyxfer_status status = shared_context ? PYXFER_OK : set_up(error);
     pthread_mutex_unlock(&lock);
     return status;
 }
@@ -216,6 +246,7 @@ static ssize_t tls_send(struct connection *connection, struct spans *spans)
         out->end += bytes;
         total += bytes;
     }
+    self->tls->moved += total;
     return self->tls->has_failed ? -1 : (ssize_t)total;
 }
 
@@ -260,6 +291,9 @@ static ssize_t tls_receive(struct connection *connection, struct spans *spans)
     struct tls *tls = self->tls;
     struct record *in = &tls->in;
     size_t total = 0;
+    /* The rail knows nothing of the handshake's bytes, and does not flush what is left of them. */
+    if (!tls->is_established && socket_flush(connection) < 0)
+        return -1;
     while (!total && !tls->has_failed) {
         if (!record_length(in) && !self->in.end) {
             ssize_t received = socket_fill(self, BOUNCE_BYTES);
@@ -275,13 +309,41 @@ static ssize_t tls_receive(struct connection *connection, struct spans *spans)
             total += bytes;
         }
     }
+    tls->moved += total;
     return tls->has_failed ? -1 : (ssize_t)total;
+}
+
+/* Lets go of the whole pages in a buffer that holds nothing. */
+static void give_back(char *buffer, size_t bytes)
+{
+    size_t page = (size_t)getpagesize(), before = -(uintptr_t)buffer % page;
+    if (bytes >= before + page)
+        madvise(buffer + before, (bytes - before) / page * page, MADV_DONTNEED);
+}
+
+/* Every byte passes the buffers, so each peer that was ever busy would keep a megabyte or more.
+ * Heartbeats bring an idle connection here every few seconds. */
+static void shrink_if_idle(struct socket_connection *self)
+{
+    struct tls *tls = self->tls;
+    if (tls->moved >= KIB)
+        tls->busy_at = clock_now();
+    tls->moved = 0;
+    if (!tls->busy_at || self->in.end || self->out.end || record_length(&tls->in) ||
+        record_length(&tls->out) || clock_now() - tls->busy_at < IDLE_TIME)
+        return;
+    tls->busy_at = 0;
+    give_back(self->in.data, sizeof self->in.data);
+    give_back(self->out.data, sizeof self->out.data);
+    give_back(tls->in.space, sizeof tls->in.space);
+    give_back(tls->out.space, sizeof tls->out.space);
 }
 
 static int tls_sleep(struct connection *connection, bool sending)
 {
     struct socket_connection *self = socket_of(connection);
     const struct tls *tls = self->tls;
+    shrink_if_idle(self);
     /* Until it is established, a sender waits for the peer and not for room. */
     int events = socket_sleep(connection, tls->is_established ? sending : self->out.end);
     return record_length(&tls->in) ? 0 : events;
@@ -332,8 +394,11 @@ int tls_start(struct connection *connection, bool is_caller, struct bytes key, s
         error_no_memory(&connection->error);
         return -1;
     }
-    *tls = (struct tls){0};
+    /* Not all of it: the records take no memory until they are used. */
+    memset(tls, 0, offsetof(struct tls, out));
+    tls->out.turns = tls->in.turns = 0;
     record_begin(&tls->out);
+    record_begin(&tls->in);
     connection->ops = &tls_ops;
     text_copy(connection->detail, sizeof connection->detail, "encrypted: " CIPHER);
     put_raw(&tls->key, key.data, key.length);
