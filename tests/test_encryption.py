@@ -14,7 +14,7 @@ import threading
 
 import numpy as np
 import pytest
-from test_unauthenticated import CHALLENGE, PREAMBLE, SECRET, frame
+from test_unauthenticated import CHALLENGE, PREAMBLE, REFUSE, SECRET, check_serves, frame
 
 import pyxfer
 from harness import KIB, MIB, PATIENCE, ROOT, eventually, flood, pattern
@@ -101,15 +101,13 @@ def test_it_is_tls_1_3_with_an_exchange_of_keys(make_engine, stack):
     assert extensions[version] == b"\3\4"
 
 
-def test_a_key_is_changed_before_it_wears_out(make_engine, stack):
+def test_a_key_is_changed_before_it_wears_out(make_engine):
     listener, caller = make_engine(), make_engine(encrypt=True, workers=1)
-    capture = stack.enter_context(Capture(listener.address))
     ours, theirs, starts = pattern(4 * MIB, 1), np.zeros(4 * MIB, np.uint8), [0] * 66
     listener.register(theirs, "pool")
-    peer = caller.connect(capture.address)
-    peer.write(caller.register(ours), peer.region("pool"), starts, starts, 4 * MIB).wait()
-    assert np.array_equal(ours, theirs) and caller.stats()["counters"]["retries"] == 0
-    caller.close()
+    with Capture(listener.address) as capture, caller.connect(capture.address) as peer:
+        peer.write(caller.register(ours), peer.region("pool"), starts, starts, 4 * MIB).wait()
+        assert np.array_equal(ours, theirs) and caller.stats()["counters"]["retries"] == 0
     key_update = 5 + 1 + 16  # the message, its type and its tag
     assert key_update in [len(body) for _, body in records(memoryview(capture.heard[1, "there"]))]
 
@@ -235,6 +233,26 @@ def test_nobody_in_between_can_turn_it_off(make_engine, stack, end, forgery):
     assert not (caller_asks and capture.holds(b"prefill-secretive"))
 
 
+@pytest.mark.parametrize("way", ["there", "back"])
+def test_clear_bytes_that_come_with_the_last_clear_frame_are_no_frames(make_engine, stack, way):
+    forged = frame(REFUSE, struct.pack("<HI", 5, 6) + b"forged")
+
+    def append(stream, data):
+        end = (HELLO_FEATURES if way == "there" else CHALLENGE_FEATURES) + 4
+        is_last = stream.place[1] == way and stream.position + len(data) == end
+        return data + forged if is_last else data
+
+    listener = make_engine(encrypt=True)
+    relay = stack.enter_context(Relay(listener.address, edit=append))
+    with pytest.raises(pyxfer.Error) as raised:
+        make_engine().connect(relay.address)
+    assert "forged" not in str(raised.value) and listener.stats()["peers"] == []
+    if way == "back":
+        assert "TLS" in str(raised.value)
+    else:
+        assert refusals(listener.stats()).keys() == {"wrong_secret"}
+
+
 def test_a_listener_with_a_certificate_in_place_of_the_secret_hears_nothing(make_engine, tmp_path):
     make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=pyxfer -keyout key -out certificate"
     subprocess.run(make.split(), cwd=tmp_path, capture_output=True, check=True)
@@ -286,8 +304,25 @@ def without_libssl(tmp_path):
     return {"LD_LIBRARY_PATH": str(tmp_path)}
 
 
+def configured(folder, line):
+    """The `env` of a process whose OpenSSL has this default."""
+    path = folder / "openssl.cnf"
+    path.write_text(f"openssl_conf=a\n[a]\nssl_conf=b\n[b]\nsystem_default=c\n[c]\n{line}\n")
+    return {"OPENSSL_CONF": str(path)}
+
+
+@pytest.fixture
+def forbidding(tmp_path):
+    return configured(tmp_path, "CipherString=DEFAULT@SECLEVEL=4")
+
+
 @pytest.mark.parametrize(
-    ("lack", "cause"), [("released", "release 1.0"), ("without_libssl", "libssl.*install OpenSSL")]
+    ("lack", "cause"),
+    [
+        ("released", "release 1.0"),
+        ("without_libssl", "libssl.*install OpenSSL"),
+        ("forbidding", "OpenSSL's configuration"),
+    ],
 )
 def test_a_peer_that_cannot_encrypt_is_refused_by_name(
     request, make_engine, make_node, caplog, lack, cause
@@ -301,7 +336,8 @@ def test_a_peer_that_cannot_encrypt_is_refused_by_name(
     eventually(lambda: re.search(f"from 127.0.0.1.*{cause}", caplog.text))
     willing = make_engine()
     unable.connect(willing.address)
-    assert willing.connect(unable.address).connected
+    unable.register("pool", MIB)
+    check_serves(willing, unable)
 
 
 def test_the_setting_fails_at_once_without_a_secret_or_libssl(
@@ -313,6 +349,84 @@ def test_the_setting_fails_at_once_without_a_secret_or_libssl(
         make_node(env=without_libssl | {"PYXFER_ENCRYPT": " On\r\n"})
 
 
+@pytest.mark.parametrize("line", ["CipherString=DEFAULT@SECLEVEL=4", "Protocol=-TLSv1.3"])
+def test_the_setting_fails_at_once_where_openssl_forbids_it(make_node, tmp_path, line):
+    with pytest.raises(pyxfer.SystemCallError, match=r"`encrypt`.*configuration forbids"):
+        make_node(env=configured(tmp_path, line), encrypt=True)
+
+
+@pytest.mark.parametrize(
+    "line", ["CipherString=DEFAULT@SECLEVEL=3", "VerifyMode=Require", "Groups=P-256"]
+)
+def test_other_strict_configurations_work(engine, make_node, tmp_path, line):
+    node = make_node(env=configured(tmp_path, line), encrypt=True)
+    node.register("pool", MIB)
+    check_serves(engine, node)
+    node.connect(engine.address)
+
+
+def test_no_error_of_openssl_is_left_for_its_other_users(make_child, forbidding):
+    def errors_left(here):
+        with pyxfer.Engine(secret=SECRET):
+            return ctypes.CDLL(ssl._ssl.__file__).ERR_peek_error()
+
+    for env in {}, forbidding:
+        assert make_child(env=env).call(errors_left) == 0
+
+
+def compiled(folder, source):
+    (folder / "shim.c").write_text(source)
+    subprocess.run(["cc", "-shared", "-fPIC", "shim.c", "-o", "shim.so"], cwd=folder, check=True)
+    return str(folder / "shim.so")
+
+
+def test_a_handshake_that_the_socket_takes_in_parts_is_finished(engine, make_node, tmp_path):
+    short_sends = compiled(
+        tmp_path,
+        "#include <sys/socket.h>\nssize_t send(int fd, const void *data, size_t n, int flags)"
+        "{ return sendto(fd, data, n < 100 ? n : 100, flags, 0, 0); }",
+    )
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {short_sends}"
+    node = make_node(env={"LD_PRELOAD": preload}, encrypt=True)
+    assert engine.connect(node.address, timeout=PATIENCE / 4).connected
+    node.connect(engine.address)
+
+
+def test_an_idle_peer_gives_its_buffers_back_and_still_works(make_engine, node):
+    node.register("pool", 4 * MIB)
+    engine = make_engine(encrypt=True, workers=1)
+    peers = [engine.connect(node.address) for _ in range(30)]
+    local = engine.register(pages := np.zeros(4 * MIB, np.uint8))
+
+    def move_through_each():
+        for seed, peer in enumerate(peers):
+            pages[:] = pattern(4 * MIB, seed)
+            peer.write(local, peer.region("pool")).wait()
+            pages[:] = 0
+            peer.read(local, peer.region("pool")).wait()
+            assert np.array_equal(pages, pattern(4 * MIB, seed))
+
+    move_through_each()
+    busy = node.rss()
+    eventually(lambda: node.rss() < busy - 2 * MIB)
+    move_through_each()
+
+
+def test_files_cross_encrypted(make_engine, stack, tmp_path):
+    listener, caller = make_engine(encrypt=True), make_engine()
+    capture = stack.enter_context(Capture(listener.address))
+    ours, theirs = pattern(4 * MIB, 1), pattern(4 * MIB, 2)
+    ours.tofile(tmp_path / "ours"), theirs.tofile(tmp_path / "theirs")
+    local = caller.register_file(tmp_path / "ours")
+    listener.register_file(tmp_path / "theirs", "file")
+    peer, half = caller.connect(capture.address), 2 * MIB + 1
+    peer.write(local, peer.region("file"), 0, 0, half).wait()
+    peer.read(local, peer.region("file"), half, half, 4 * MIB - half).wait()
+    for name in "ours", "theirs":
+        assert (tmp_path / name).read_bytes() == bytes(ours[:half]) + bytes(theirs[half:])
+    assert not capture.holds(bytes(ours[:16])) and not capture.holds(bytes(theirs[-16:]))
+
+
 def test_one_host_keeps_its_shared_memory(make_engine):
     listener, caller = (make_engine(encrypt=True, transports=None) for _ in range(2))
     listener.register(pages := bytearray(4), "pool")
@@ -322,10 +436,10 @@ def test_one_host_keeps_its_shared_memory(make_engine):
 
 
 def test_a_process_may_fork_and_exit_with_work_in_flight(make_node, tmp_path):
-    (tmp_path / "slow.c").write_text(
-        "#include <unistd.h>\n__attribute__((destructor)) void slow(void) { usleep(500000); }"
+    slow = compiled(
+        tmp_path,
+        "#include <unistd.h>\n__attribute__((destructor)) void slow(void) { usleep(500000); }",
     )
-    subprocess.run(["cc", "-shared", "slow.c", "-o", "slow.so"], cwd=tmp_path, check=True)
 
     def fork_and_exit(here, address):
         here.transfer = flood(here.peer.write, here.regions["pool"], here.peer.region("pool"))
@@ -336,7 +450,7 @@ def test_a_process_may_fork_and_exit_with_work_in_flight(make_node, tmp_path):
                     engine.connect(engine.address)
                 ctypes.CDLL(None).exit(0)
             assert os.waitpid(pid, 0)[1] == 0
-        ctypes.CDLL(f"{tmp_path}/slow.so")  # the workers go on well after OpenSSL's exit handler
+        ctypes.CDLL(slow)  # the workers go on well after OpenSSL's exit handler
         here.peers = [here.engine.connect(address, wait=False) for _ in range(50)]
         ctypes.CDLL(None).exit(7)  # as a C program does, with no engine closed
 
@@ -351,7 +465,8 @@ def test_a_process_may_fork_and_exit_with_work_in_flight(make_node, tmp_path):
 def test_our_declarations_are_those_of_openssl(tmp_path):
     folder = ROOT / "csrc/transport/stream"
     names = "bio=bio_st bio_method=bio_method_st ssl=ssl_st ssl_context=ssl_ctx_st"
-    names += " ssl_method=ssl_method_st"
+    names += " ssl_method=ssl_method_st stack=stack_st cipher_stack=stack_st_SSL_CIPHER"
+    names += " x509_context=x509_store_ctx_st"
     constants = re.findall(r"(\w+) = (\w+),", (folder / "libssl.h").read_text())
     assert constants
     (tmp_path / "check.c").write_text(

@@ -16,11 +16,14 @@ def settings(make_mesh):
 
 
 def write(caller, listener, address=None):
-    """Gives the transports that carried a write, and the reason for them."""
+    """Gives the transports that carried a write and a read, and the reason for them."""
     listener.register(pages := np.zeros(MIB, np.uint8), "pool")
     peer = caller.connect(address or listener.address)
     transfer = peer.write(caller.register(pattern(MIB, 1)), peer.region("pool"))
     assert transfer.wait() and np.array_equal(pages, pattern(MIB, 1))
+    read = peer.read(caller.register(back := np.zeros(MIB, np.uint8)), peer.region("pool"))
+    assert read.wait() and np.array_equal(back, pages)
+    assert read.stats()["transports"] == transfer.stats()["transports"]
     return transfer.stats()["transports"], caller.stats()["peers"][0]["reason"]
 
 
