@@ -78,6 +78,7 @@ a._open.remotes.require("b").submitter.submit(16, (0, 0, 0, 0, 0)).wait()
         ({"UCX_TLS": " TCP , cuda_copy,"}, {}, {"transports": "tcp"}),
         ({"UCX_TLS": "rc_x,sm,cuda_ipc,ud:aux"}, {}, {"transports": "cuda,shm,rdma"}),
         ({"UCX_TLS": "^cuda_ipc,ud,cma"}, {}, {"transports": "shm,rdma,tcp"}),
+        ({"UCX_TLS": "^cuda_ipc", "PYXFER_ENCRYPT": "On"}, {}, {"transports": "shm,tcp"}),
         ({"UCX_TLS": "all", "UCX_NET_DEVICES": "all", "UCX_IB_GID_INDEX": "auto"}, {}, {}),
         ({"UCX_TLS": "tcp", "PYXFER_TRANSPORTS": "shm"}, {}, {}),
         ({"UCX_NET_DEVICES": "a0:1,a1:1"}, {"device_list": "a1"}, {"devices": "a0:1,a1:1"}),

@@ -36,6 +36,12 @@ def _items(value: str) -> tuple[bool, list[str]]:
     return value.startswith("^"), value.removeprefix("^").replace(",", " ").split()
 
 
+def _encrypts() -> bool:
+    return any(
+        s["name"] == "encrypt" and s["value"] for s in _native.survey(devices="")["settings"]
+    )
+
+
 def _transports(value: str) -> Settings | None:
     excludes, items = _items(value.lower())
     names = {item.lstrip("\\").partition(":")[0] for item in items}
@@ -46,6 +52,8 @@ def _transports(value: str) -> Settings | None:
         for transport, (whole, parts) in _TRANSPORTS.items()
         if (names.isdisjoint(whole) if excludes else names & {*whole, *parts})
     ]
+    if excludes and "rdma" in allowed and _encrypts():
+        allowed.remove("rdma")  # it sends in the clear, and was not asked for by name
     return {"transports": ",".join(allowed)} if allowed else None
 
 
