@@ -1,4 +1,4 @@
-"""An engine still speaks the blobs of wire version 1, as docs/rdma.md gives them."""
+"""An engine still speaks the blobs of wire version 1, as docs/wire.md gives them."""
 
 import socket
 
