@@ -59,6 +59,11 @@ def grid_batch(table: Any, here: Any, there: Any) -> Batch:
     return Batch(_submit_grid, ffi.new(_GRID, members), members)
 
 
+def picked_batch(picked: Any) -> Batch:
+    """From a pyxfer_picked."""
+    return Batch(lib.pyxfer_submit_picked, picked, ())
+
+
 #: No bytes: one round trip.
 EMPTY = list_batch(0, 0, ffi.new("uint64_t[]", 0), ffi.new("uint64_t[]", 0), 0)
 

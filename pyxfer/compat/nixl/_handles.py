@@ -11,7 +11,7 @@ import pyxfer
 from pyxfer import _native
 from pyxfer._arrays import check_same_count, uint64_array
 from pyxfer._native import NULL, PENDING, ffi, lib
-from pyxfer._submit import READ, WRITE, Batch, Piece
+from pyxfer._submit import READ, WRITE, Batch, Piece, picked_batch
 from pyxfer.compat.nixl import _errors as errors
 from pyxfer.compat.nixl._lists import as_bytes
 from pyxfer.compat.nixl._metadata import Snapshot
@@ -92,7 +92,7 @@ def pick(local: Any, local_indices: Any, remote: Any, remote_indices: Any) -> Ba
         )
     except pyxfer.Error as error:
         raise errors.of_call(error) from None
-    return Batch(lib.pyxfer_submit_picked, picked, ())
+    return picked_batch(picked)
 
 
 class nixl_xfer_handle:
