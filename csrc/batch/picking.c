@@ -55,24 +55,24 @@ static inline uint64_t index_of(const uint64_t *indexes, size_t piece)
     return indexes ? indexes[piece] : piece;
 }
 
-static pyxfer_status seek_both(const struct picker *picker, size_t piece, struct cursor at[2],
-                               struct error *error)
+static bool seek_both(const struct picker *picker, size_t piece, struct cursor at[2],
+                      struct error *error)
 {
     for (enum side side = LOCAL; side <= REMOTE; side++) {
         uint64_t index = index_of(picker->indexes[side], piece);
-        if (index - at[side].first >= at[side].count &&
-            !seek(picker->lists[side], index, &at[side]))
-            return error_set(error, PYXFER_INVALID,
-                             "%s index %zu is %" PRIu64 ", but the list has %" PRIu64 " pieces",
-                             side == LOCAL ? "local" : "remote", piece, index,
-                             picker->lists[side]->pieces);
+        if (index - at[side].first < at[side].count || seek(picker->lists[side], index, &at[side]))
+            continue;
+        error_set(error, PYXFER_INVALID,
+                  "%s index %zu is %" PRIu64 ", but the list has %" PRIu64 " pieces",
+                  side == LOCAL ? "local" : "remote", piece, index, picker->lists[side]->pieces);
+        return false;
     }
-    if (at[LOCAL].run->length != at[REMOTE].run->length)
-        return error_set(error, PYXFER_INVALID,
-                         "piece %zu has %" PRIu64 " bytes on the local side and %" PRIu64
-                         " on the remote",
-                         piece, at[LOCAL].run->length, at[REMOTE].run->length);
-    return PYXFER_OK;
+    if (at[LOCAL].run->length == at[REMOTE].run->length)
+        return true;
+    error_set(error, PYXFER_INVALID,
+              "piece %zu has %" PRIu64 " bytes on the local side and %" PRIu64 " on the remote",
+              piece, at[LOCAL].run->length, at[REMOTE].run->length);
+    return false;
 }
 
 /* Takes pieces for as long as they stay in both runs, and returns how many. */
@@ -129,7 +129,7 @@ static pyxfer_status pick(struct picker *picker, pyxfer_picked *picked, struct e
 {
     struct cursor at[2] = {0};
     for (size_t piece = 0; piece < picker->count;) {
-        if (seek_both(picker, piece, at, error))
+        if (!seek_both(picker, piece, at, error))
             return error->status;
         uint64_t *out = picked->numbers + picker->kept, length = at[LOCAL].run->length, bytes = 0;
         size_t taken = take(picker, piece, at, out, out + picker->count);
