@@ -44,6 +44,22 @@ class _Waiter(NamedTuple):
     patience: float  # until when the peer may yet make its cache
 
 
+class _Debt(NamedTuple):
+    """If its block raises, the call's request cannot succeed until a later call names `name`."""
+
+    link: Link
+    name: int
+    layers: int | range | None
+    options: Options
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.link._owe(self.name, self.layers, self.options)
+
+
 class Link:
     """`remote` is the layout of a cache of the same engine, which needs no reading."""
 
@@ -81,38 +97,30 @@ class Link:
             options["more"] = True
         # A later call makes up for one that raises if it has the same destination. Where that was
         # the mistake, any will do.
-        anywhere = self._name_of(direction)
-        owed: int | None = anywhere
-        try:
+        with _Debt(self, anywhere := self._name_of(direction), layers, options):
             layers = _pages.layer_range(layers, self._layout.layer_numbers)
             if may_be_last:
                 last = plan.layers.stop if plan else self._layout.layer_numbers.stop
                 options["more"] = layers.stop < last
             there = _pages.page_list(remote_pages, "remote_pages")
             tokens = _pages.token_choice(tokens)
-            owed = destination = self._name_of(direction, there.tobytes(), tokens)
+        destination = self._name_of(direction, there.tobytes(), tokens)
+        with _Debt(self, destination, layers, options):
             here, gpus = _pages.page_list(pages, "pages"), torch_gpus(regions)
             _pages.check_exist(here, "pages", self._layout.pages)
-
-            owed = anywhere
+        with _Debt(self, anywhere, layers, options):
             selection = Selection(direction == WRITE, here, there, tokens, layers)
             batch = plan and selection.batch(plan)
             if not plan:
                 _pages.token_range(tokens, len(here) * self._layout.page_size)
 
-            makes_up = self._has_refused and request is not None
-            is_held = makes_up and not options.get("more")  # or it could commit before it has
-            if batch and not is_held:
-                owed = None  # the library notes its real pieces
-                transfer = self._now.submit(direction, batch, options, gpus)
-            else:
-                owed = destination
+        makes_up = self._has_refused and request is not None
+        is_held = makes_up and not options.get("more")  # or it could commit before it has
+        if batch and not is_held:  # if this raises, the library notes its real pieces
+            transfer = self._now.submit(direction, batch, options, gpus)
+        else:
+            with _Debt(self, destination, layers, options):
                 transfer = self._later.submit(direction, self._sample(layers), options, gpus)
-        except Exception:
-            if owed:
-                self._has_refused = True
-                self._now.refused(functools.partial(self._stand_in, [owed], layers), options)
-            raise
         try:
             if makes_up and request is not None:
                 self._now.make_up_for(self._stand_in([destination, anywhere], layers), request)
@@ -124,6 +132,10 @@ class Link:
             transfer.cancel()
             raise
         return transfer
+
+    def _owe(self, name: int, layers: int | range | None, options: Options) -> None:
+        self._has_refused = True
+        self._now.refused(functools.partial(self._stand_in, [name], layers), options)
 
     def _name_of(self, *destination: object) -> int:
         """An address where no memory is."""
