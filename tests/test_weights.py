@@ -1,7 +1,9 @@
 """`Weights` on NumPy arrays: what moves, what is refused, and what `version` says."""
 
 import asyncio
+import os
 import threading
+import time
 import tracemalloc
 
 import ml_dtypes
@@ -30,7 +32,7 @@ def same(first, second):
 def make(make_engine, stack, monkeypatch):
     """Makes `Weights` on a new engine. They get `engine`, `state` and `to(*others)`."""
     # So that a busy machine cannot change who sends what.
-    for name in "LINGER", "SILENCE", "_KNOWN_SENDERS":
+    for name in "LINGER", "SILENCE", "_KNOWN_SENDERS", "_MISSING_SENDERS":
         monkeypatch.setattr(_receive, name, PATIENCE / 4)
     monkeypatch.setattr(_send, "_SURVEY", PATIENCE / 4)
 
@@ -125,15 +127,114 @@ def test_pipeline_stages_hold_only_some_names(make):
     assert same(replicas[0].state | replicas[1].state, full)
 
 
-def test_an_update_with_a_hole_moves_nothing_and_names_it(make):
+def test_an_update_with_a_hole_names_it_and_leaves_no_version(make, monkeypatch):
+    monkeypatch.setattr(_receive, "_MISSING_SENDERS", 0)
     half = make({"a": np.ones((32, 48), np.float32)}, shards={"a": (0, (64, 48))})
     replica = make(model(2, a=(64, 48)), version=1)
-    sending = half.send(half.to(replica), 2)
+    peers = half.to(replica)
+    arrival, sending = replica.expect(2, timeout=4), half.send(peers, 2)
+    assert sending.wait() and sending.lacking == peers and replica.version is None
     with pytest.raises(pyxfer.TimedOutError, match="none has all of 'a'"):
-        replica.expect(2, timeout=4).wait()
-    with pytest.raises(pyxfer.TimedOutError, match="version 2 has not reached 1 of 1 peers"):
-        sending.wait()
-    assert replica.version == 1 and same(replica.state, model(2, a=(64, 48)))
+        arrival.wait()
+    assert replica.version is None
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_trainer_ranks_may_send_in_turn_and_replicas_still_relay(make, monkeypatch, staged):
+    monkeypatch.setattr(_send, "_LINE_UP", PATIENCE)
+    for name in "_KNOWN_SENDERS", "_MISSING_SENDERS":  # no other sender can come meanwhile
+        monkeypatch.setattr(_receive, name, 0)
+    full = np.zeros((600, 512), np.float32)
+    trainers = [
+        make({"w": full[:, start:stop]}, shards={"w": ((0, start), full.shape)})
+        for start, stop in [(0, 100), (100, 100), (100, 512)]
+    ]
+    replicas = [make({"w": full.astype(np.float16)}, version=0, staged=staged) for _ in "123"]
+    for version in 1, 2:
+        full[:] = model(version, w=full.shape)["w"]
+        arrivals, sent = [replica.expect(version) for replica in replicas], 0
+        for trainer in trainers:
+            assert not any(arrival.done() for arrival in arrivals)
+            (sending := trainer.send(trainer.to(*replicas), version)).wait()
+            sent += sending.stats()["bytes"]
+            if trainer is not trainers[-1]:
+                assert len(sending.lacking) == 3
+                assert {one.version for one in replicas} == {version - 1 if staged else None}
+        assert sent == full.nbytes // 2 and not sending.lacking
+        for replica in replicas:
+            assert (replica.commit() if staged else replica.version) == version
+            assert np.array_equal(replica.state["w"], full.astype(np.float16))
+        monkeypatch.setattr(_boxes, "share", None)  # the plans are kept
+
+
+def test_a_follower_whose_senders_came_in_another_order_does_not_mix_up_their_parts(
+    make, monkeypatch
+):
+    monkeypatch.setattr(_send, "_LINE_UP", PATIENCE)
+    monkeypatch.setattr(_receive, "_MISSING_SENDERS", 0)
+    full = model(1, w=(64, 64))["w"]
+    halves = [make({"w": full[at : at + 32]}, shards={"w": (at, full.shape)}) for at in (0, 32)]
+    head, follower, *others = replicas = [make(model(2, w=(64, 64))) for _ in range(4)]
+    arrivals = [replica.expect(1) for replica in replicas]
+    for half, peers in [
+        (halves[0], [head, others[0]]),
+        (halves[1], [head, follower]),
+        (halves[1], others),
+        (halves[0], [follower, others[1]]),
+    ]:
+        assert half.send(half.to(*peers), 1).wait()
+    assert all(arrival.wait() for arrival in arrivals)
+    assert all(np.array_equal(replica.state["w"], full) for replica in replicas)
+
+
+def test_a_replica_is_free_as_soon_as_its_sender_has_ended(make, monkeypatch):
+    def end_late(work, end=_receive.Receive.end):
+        time.sleep(SETTLE)
+        end(work)
+
+    monkeypatch.setattr(_receive.Receive, "end", end_late)
+    trainer, replica = make(model(1)), make(model(2), staged=True)
+    replica.expect(1)
+    assert trainer.send(trainer.to(replica), 1).wait() and replica.commit() == 1
+
+
+def test_only_updates_that_fail_count_as_failures(make, caplog):
+    def failures():
+        return [one.engine.stats()["counters"]["failures"] for one in (trainer, replica)]
+
+    trainer, replica = make(model(1)), make(model(2))
+    update([trainer], [replica], 1)
+    assert replica.expect(2).revoke() and trainer.send(trainer.to(replica), 2).cancel()
+    assert failures() == [0, 0]
+    arrival = replica.expect(2)
+    with pytest.raises(pyxfer.TimedOutError, match="to expect version 3, but it expects 2"):
+        trainer.send(trainer.to(replica), 3, timeout=2).wait()
+    assert arrival.revoke()
+    with pytest.raises(pyxfer.TimedOutError):
+        replica.expect(2, timeout=0.01).wait()
+    assert failures() == [1, 1]
+    eventually(lambda: "an update of weights: timed out on version 2" in caplog.text)
+
+
+def test_many_updates_leave_nothing_behind(make):
+    def resources():
+        eventually(lambda: not any(one.name == "pyxfer-weights" for one in threading.enumerate()))
+        reports = [one.engine.stats() for one in (trainer, replica)]
+        counts = [len(report[key]) for report in reports for key in ("regions", "grants")]
+        return *counts, len(os.listdir("/proc/self/fd"))
+
+    def run(versions):
+        for version in versions:
+            arrival = replica.expect(version)
+            assert trainer.send(peers, version).wait() and arrival.wait()
+            assert replica.commit() == version and replica.expect(0).revoke()
+
+    trainer, replica = make(model(1)), make(model(2), staged=True)
+    peers = trainer.to(replica)
+    run(range(1, 4))
+    before = resources()
+    run(range(4, 50))
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
 
 
 def test_tied_tensors_move_once_and_must_be_equal_at_the_sender(make):
@@ -215,10 +316,8 @@ def test_a_replica_that_expects_late_holds_up_no_other(make):
 
 def test_sending_again_reaches_only_those_that_lack_it(make):
     trainer, first, second = make(model(1)), make(model(2)), make(model(3))
-    arrival, sending = (
-        first.expect(1),
-        trainer.send(peers := trainer.to(first, second), 1, timeout=5),
-    )
+    peers = trainer.to(first, second)
+    arrival, sending = first.expect(1), trainer.send(peers, 1, timeout=5)
     with pytest.raises(pyxfer.TimedOutError, match="it to expect version 1") as failure:
         sending.wait()
     assert second.engine.name in str(failure.value) and first.engine.name not in str(failure.value)
@@ -319,6 +418,7 @@ def test_closing_ends_updates_and_leaves_nothing(make, what):
     arrival, sending = replica.expect(2), trainer.send(trainer.to(replica), 3)
     with pytest.raises(pyxfer.BusyError):
         replica.expect(3)
+    eventually(lambda: "expects 2" in sending._work.deliveries[0]._waits_for)  # it has seen them
     (replica if what == "weights" else replica.engine).close()
     assert isinstance(arrival.exception(), pyxfer.RevokedError | pyxfer.ClosedError)
     with pytest.raises(pyxfer.Error):

@@ -129,7 +129,7 @@ def test_a_replica_that_was_frozen_before_is_left_out(make):
 
     trainer.call(send_to_frozen, [replica.address for replica in replicas])
     assert replicas[1].call(finish) == 7 and replicas[1].holds(1)
-    with pytest.raises(pyxfer.Error, match=f"1 of 2 peers. '{replicas[0].address}'"):
+    with pytest.raises(pyxfer.Error, match=f"1 of 2 peers. '{replicas[0].address}':"):
         trainer.call(finish)
 
 

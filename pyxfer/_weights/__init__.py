@@ -87,8 +87,9 @@ class Weights:
     ) -> Sending:
         """Start to send this rank's part of a version. `peers` are all ranks of all replicas.
 
-        The result succeeds once every peer has the whole version. Otherwise its error names those
-        that do not, and its `lacking` lists them. Leave the tensors alone until it has ended.
+        The result succeeds once every peer has the whole version, or, if other ranks stay away,
+        this rank's part. Otherwise its error names the peers that lack the version, and its
+        `lacking` lists them. Leave the tensors alone until it has ended.
         """
         rank, version = self._rank, unsigned(version, "version")
         peers, timeout = self._peers(peers, priority), self._timeout(timeout)
@@ -186,6 +187,9 @@ class Weights:
     def _check_free(self, for_send: bool = False) -> None:
         if self._closed or self._rank.engine._core.closed:
             raise ClosedError("the weights are closed")
+        for work in self._works:
+            if work.is_ending and not work.is_inherited:  # a sender may have seen it end already
+                work.outcome.wait()
         self._works = [work for work in self._works if not work.outcome.done]
         if not all(for_send and isinstance(work, Send) for work in self._works):
             raise BusyError("an update of these weights is under way: wait for it, or end it")

@@ -79,7 +79,8 @@ class Link:
 
     @property
     def label(self) -> str:
-        return repr(self.peer.name or self.peer.address)
+        name, address = self.peer.name, self.peer.address
+        return f"{name!r} at {address}" if name and address not in (name, "") else repr(address)
 
     async def read(self, key: int, offset: int, size: int, timeout: float = ENDLESS) -> bytes:
         memory = ffi.new("char[]", size)

@@ -57,10 +57,11 @@ class Intake(Work):
 
     def succeed(self, version: int, **changes: Any) -> None:
         """Every chunk has come."""
+        if not self.is_staged and self.rank.owners.have_moved():
+            raise StaleError("a parameter was given other memory in the middle of the update")
+        self.is_ending = True
         if self.is_staged:
             self.rank.status.post(staged=version, **changes)
-        elif self.rank.owners.have_moved():
-            raise StaleError("a parameter was given other memory in the middle of the update")
         else:
             self.rank.status.post(live=self.rank.live_record(version), **changes)
         self.has_succeeded = True

@@ -1,10 +1,16 @@
-"""`Weights.expect`: the receiver decides who sends what, and when it has all."""
+"""`Weights.expect`: the receiver decides who sends what, and when it has all.
+
+As a rule one round brings everything. But trainer ranks may be called in turn, each waiting for its
+send to end. So if the others stay away, a round takes what those present hold, and lets them go.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
+import hashlib
+import itertools
 import time
 import zlib
 from collections.abc import Iterator
@@ -22,6 +28,7 @@ from pyxfer._weights._boxes import Boxes, runs
 from pyxfer._weights._desk import Desk, Tray
 from pyxfer._weights._grids import Blocks
 from pyxfer._weights._intake import SILENCE, Intake, chunk_set, chunk_text
+from pyxfer._weights._layout import Layout, listing
 from pyxfer._weights._rank import Rank
 from pyxfer._weights._route import Route
 from pyxfer._weights._work import ENDLESS, Future, Group, random_id
@@ -31,22 +38,31 @@ if TYPE_CHECKING:
 
 # How long to wait for more senders to share the work, when those that have come hold everything:
 _UNKNOWN_SENDERS, _KNOWN_SENDERS = 0.2, 1.0
+# And when they do not, before they get a round of their own. A mesh's ranks run side by side.
+_MISSING_SENDERS, _MISSING_IN_MESH = 1.0, 10.0
 _RELAYED_CHUNKS = 64  # a replica lags one behind the replica that it follows
 LINGER = 1.0  # at least so long, for the senders and the next replica to finish with this one
 
 
-def chunk_request(attempt: int, chunk: int) -> str:
+def chunk_request(attempt: int, round_number: int, chunk: int) -> str:
     """A text, so that a late or needless transfer is refused at once."""
-    return f"pyxfer.Weights:{attempt:x}+{chunk}"
+    return f"pyxfer.Weights:{attempt:x}+{round_number}+{chunk}"
+
+
+class _Round(NamedTuple):
+    key: str  # equal at two replicas only if its boxes are, and those of the rounds before it
+    boxes: Boxes
+    chunks: set[int]
+    shares: list[Boxes]  # what each sender is to write
+    rest: Boxes  # what none of them holds
 
 
 class _Orders(NamedTuple):
-    """For each of some holdings, the boxes that its sender is to write."""
+    """A round's shares, for the senders to read."""
 
-    holdings: tuple[bytes, ...]
-    chunk_size: int
+    round: _Round
     region: Region
-    spans: list[tuple[int, int]]  # offset and length
+    places: list[list[int]]  # each one's key, offset and length
 
 
 class Reception:
@@ -54,8 +70,8 @@ class Reception:
 
     def __init__(self, rank: Rank) -> None:
         self.tray = Tray(rank.engine, rank.regions)
-        self.attempt = 0  # of the latest update
-        self.orders: _Orders | None = None
+        self.attempt = 0  # of the latest update that any sender came to
+        self.orders: dict[int, _Orders] = {}  # by the number of their round
 
 
 class Receive(Intake):
@@ -67,14 +83,15 @@ class Receive(Intake):
         super().__init__(rank, timeout, is_staged)
         self._reception, self._version, self._attempt = reception, version, random_id()
         self._last_attempt = reception.attempt
-        self._have: set[int] = set()
+        self._served: list[int] = []  # the visits of earlier rounds
+        self._rounds: dict[str, str] = {}  # for followers: each one's key, and its chunks so far
 
     def begin(self) -> None:
         assert self.target.record
-        self._reception.attempt, addresses = self._attempt, whereabouts(self.target.record)
-        self.rank.progress.post(attempt=self._attempt, addresses=addresses, size=None, have="")
+        addresses = whereabouts(self.target.record)
+        self.rank.progress.post(attempt=self._attempt, addresses=addresses, rounds={})
         update = {"version": self._version, "attempt": self._attempt, "since": time.time()}
-        fresh: Record = {"visits": {}, "orders": {}, "wanted": "", "is_complete": False}
+        fresh: Record = {"visits": {}, "orders": {}, "served": [], "is_complete": False}
         tray = self._reception.tray.region._key
         self.rank.status.post(update=update | fresh | {"addresses": addresses}, tray=tray)
 
@@ -104,35 +121,80 @@ class Receive(Intake):
             desk.close()
 
     async def _fill(self, desk: Desk) -> float:
-        """Returns when it had its first offer."""
+        """Returns when its last round began."""
         await self.wait_for_gpus()
         self.waits_for = "a sender"
         await desk.news.wait()
-        started, terms = time.monotonic(), next(iter(desk.offers.values())).terms
+        self._reception.attempt, terms = self._attempt, next(iter(desk.offers.values())).terms
         self.is_relayed = terms["is_relayed"]
-        self._size = self.rank.chunk_size(_RELAYED_CHUNKS if self.is_relayed else 1)
-        self._boxes = self.rank.chunks(self._size)
-        self._chunks: set[int] = set(np.unique(self._boxes.chunk).tolist())
-        if self.is_relayed:
-            self.rank.progress.post(size=self._size)
-        await self._follow(terms["before"], terms["priority"])
-        if self._have < self._chunks:
-            await self._take_from_senders(desk, terms["ranks"])
-        self.touch()  # a rank may hold no element at all
-        return started
+        size = self.rank.chunk_size(_RELAYED_CHUNKS if self.is_relayed else 1)
+        key, rest = f"{size},{self.is_relayed}", self.rank.chunks(size)
+        while True:
+            self._round, visits = await self._gather(desk, key, rest, terms["ranks"])
+            started, terms = time.monotonic(), desk.offers[visits[0]].terms
+            key, rest, self._wanted = self._round.key, self._round.rest, set(self._round.chunks)
+            self._gain(set())
+            await self._follow(terms["before"], terms["priority"])
+            if self._wanted:
+                names = [repr(desk.offers[visit].terms["name"]) for visit in visits]
+                self.waits_for = f"the bytes of {listing(names, ', ')}"
+                await self._take_from_senders(visits)
+            if not len(rest.tensor):
+                self.touch()  # a rank may hold no element at all
+                return started
+            self._served = self._served + visits
+            self._post(served=self._served)
+            self._miss(desk, rest)
+
+    async def _gather(
+        self, desk: Desk, key: str, boxes: Boxes, mesh_size: int
+    ) -> tuple[_Round, list[int]]:
+        """Wait for senders that hold all of `boxes`, or until no more seem to come."""
+
+        async def another_comes(seconds: float) -> bool:
+            left = max(since + seconds - time.monotonic(), _UNKNOWN_SENDERS)  # planning takes time
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(desk.news.wait(), min(left, self.time_left / 4))
+            return desk.news.is_set()
+
+        cards = self._reception.tray.cards(self._last_attempt) if self._last_attempt else []
+        senders = len({sender for _, sender, _ in cards}) or mesh_size  # also those that were late
+        while True:
+            desk.news.clear()
+            since, present = time.monotonic(), desk.offers.keys() - self._served
+            if not present:
+                await desk.news.wait()
+                continue
+            is_short = not senders or len(desk.offers) < senders
+            if is_short and await another_comes(_KNOWN_SENDERS if senders else _UNKNOWN_SENDERS):
+                continue
+            visits = sorted(present, key=lambda visit: desk.offers[visit].holding)
+            holdings = tuple(desk.offers[visit].holding for visit in visits)
+            plan = functools.partial(_plan, self.rank.layout, key, boxes, holdings)
+            found = self.rank.cache.get((key, holdings), plan)
+            if len(found.rest.tensor):
+                self._miss(desk, found.rest)
+                if await another_comes(_MISSING_IN_MESH if mesh_size else _MISSING_SENDERS):
+                    continue
+            return found, visits
+
+    def _miss(self, desk: Desk, boxes: Boxes) -> None:
+        count = len(desk.offers)
+        self.waits_for = f"more senders than {count}: none has all of {self.names(boxes)}"
 
     def _gain(self, chunks: set[int]) -> None:
-        self._have |= chunks
-        self.waits_for = f"{len(self._chunks - self._have)} of its {len(self._chunks)} parts"
-        if self.is_relayed:
-            self.rank.progress.post(have=chunk_text(self._have))
+        self._wanted -= chunks
+        if self.is_relayed or not chunks:
+            have = chunk_text(self._round.chunks - self._wanted)
+            self._rounds = self._rounds | {self._round.key: have}
+            self.rank.progress.post(rounds=self._rounds)
 
     async def _follow(self, before: list[list[Any]], priority: Any) -> None:
         """Read from the nearest replica before this one that answers, for as long as one does."""
         async with Group() as group:
             greetings: list[Future] = []
             for number, (_, name, attempt) in enumerate(before):
-                if self._have == self._chunks:
+                if not self._wanted:
                     break
                 if number < 2:  # after one failure, all the others are tried at once
                     some = before[1:] if number else before[:1]
@@ -152,86 +214,60 @@ class Receive(Intake):
 
     async def _read_from(self, link: Link, attempt: int, priority: Any) -> None:
         def ready(record: Record) -> set[int]:
-            if record.get("attempt") != attempt or record["size"] not in (None, self._size):
+            keys = zip(record.get("rounds", ()), self._rounds, strict=False)
+            if record.get("attempt") != attempt or any(theirs != ours for theirs, ours in keys):
                 raise StaleError(f"{link.label} does not relay this update")
-            return chunk_set(record["have"])
+            return chunk_set(record["rounds"].get(self._round.key, ""))
 
-        rank = self.rank
+        rank, boxes = self.rank, self._round.boxes
         async with Group() as group:
             watch = Watch(link, rank.progress_name, group)
             ready(record := await watch.read())
-            key = record["id"], *record["addresses"], self.target, self._size
+            key = record["id"], *record["addresses"], self.target, self._round.key
             if not (route := rank.cache.find(key)):
                 remote = await rank.remote(link, rank.layout, record["addresses"])
                 same, slot = np.arange(len(rank.layout.shards)), rank.buffers[0].slot_size
-                route = Route(self._boxes, rank.layout, self.target, same, remote, same, slot)
+                route = Route(boxes, rank.layout, self.target, same, remote, same, slot)
                 rank.cache.keep(key, route)
-            await self.pull(watch, route, self._chunks - self._have, ready, self._gain, priority)
+            await self.pull(watch, route, self._wanted, ready, self._gain, priority)
 
-    async def _take_from_senders(self, desk: Desk, mesh_size: int) -> None:
-        cards = self._reception.tray.cards(self._last_attempt) if self._last_attempt else []
-        senders = len({sender for _, sender, _ in cards})  # also those that came too late
-        orders, visits = await self._gather(desk, senders or mesh_size)
-        ranges = self.rank.cache.get((self.target, self._size), self._ranges)
-        wanted = self._chunks - self._have
+    async def _take_from_senders(self, visits: list[int]) -> None:
+        number, wanted = len(self._rounds), sorted(self._wanted)
+        orders = dict(zip(visits, self._orders(number).places, strict=True))
+        ranges = self.rank.cache.get((self.target, self._round.key), self._ranges)
         self.touch()
-        self._gain(set())
         async with Group() as group:
-            for chunk in sorted(wanted):
-                group.start(self._arrive(chunk, ranges[chunk]))
+            for chunk in wanted:
+                group.start(self._arrive(number, chunk, ranges[chunk]))
             await asyncio.sleep(0)  # they are expected before they are asked for
-            places = ([orders.region._key, *span] for span in orders.spans)
-            self._post(orders=dict(zip(visits, places, strict=True)), wanted=chunk_text(wanted))
+            self._post(orders=orders, round=number, wanted=chunk_text(set(wanted)))
             await group.finish()
 
-    async def _arrive(self, chunk: int, ranges: tuple[Any, Any]) -> None:
-        arrival = expect(self.engine, chunk_request(self._attempt, chunk), 1, ENDLESS, ranges)
-        await arrival
+    async def _arrive(self, number: int, chunk: int, ranges: tuple[Any, Any]) -> None:
+        request = chunk_request(self._attempt, number, chunk)
+        await (arrival := expect(self.engine, request, 1, ENDLESS, ranges))
         self.count(arrival)
         self._gain({chunk})
 
-    async def _gather(self, desk: Desk, senders: int) -> tuple[_Orders, list[int]]:
-        """Wait until the offers hold every element. `senders` are likely to come, if not 0."""
-        while True:
-            desk.news.clear()
-            if not senders or len(desk.offers) < senders:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    patience = _KNOWN_SENDERS if senders else _UNKNOWN_SENDERS
-                    await asyncio.wait_for(desk.news.wait(), min(patience, self.time_left / 4))
-                    continue
-            visits = sorted(desk.offers, key=lambda visit: desk.offers[visit].holding)
-            if orders := self._plan(tuple(desk.offers[visit].holding for visit in visits)):
-                return orders, visits
-            await desk.news.wait()
-
-    def _plan(self, holdings: tuple[bytes, ...]) -> _Orders | None:
-        old, layout = self._reception.orders, self.rank.layout
-        if old and old[:2] == (holdings, self._size):
-            return old
-        corners = [np.frombuffer(zlib.decompress(one), np.int64) for one in holdings]
-        pairs = [(start, stop) for start, stop in (c.reshape(2, -1, layout.axes) for c in corners)]
-        shares, unheld = _boxes.share(self._boxes, layout.itemsizes, pairs)
-        if len(unheld.tensor):
-            self.waits_for = (
-                f"more than {len(holdings)} senders: none has all of {self.names(unheld)}"
-            )
-            return None
-        records = [share.encode() for share in shares]
-        ends = np.cumsum([len(record) for record in records]).tolist()
-        if old:
-            self._reception.orders = None
-            self.rank.regions.remove(old.region)
-            old.region.unregister()
-        self.rank.regions.append(region := self.engine.register(b"".join(records)))
-        spans = [(end - len(one), len(one)) for end, one in zip(ends, records, strict=True)]
-        self._reception.orders = _Orders(holdings, self._size, region, spans)
-        return self._reception.orders
+    def _orders(self, number: int) -> _Orders:
+        """While these stay the same, senders keep their routes."""
+        kept = self._reception.orders
+        if number in kept and kept[number].round is not self._round:
+            self.rank.regions.remove(region := kept.pop(number).region)
+            region.unregister()
+        if number not in kept:
+            records = [share.encode() for share in self._round.shares]
+            self.rank.regions.append(region := self.engine.register(b"".join(records)))
+            spans = zip(itertools.accumulate(map(len, records)), map(len, records), strict=True)
+            places = [[region._key, end - length, length] for end, length in spans]
+            kept[number] = _Orders(self._round, region, places)
+        return kept[number]
 
     def _ranges(self) -> dict[int, tuple[Any, Any]]:
         """The addresses and lengths of each chunk's bytes."""
+        boxes = self._round.boxes
         return {
-            int(self._boxes.chunk[run[0]]): self._ranges_of(self._boxes.take(run))
-            for run in runs(self._boxes.chunk)
+            int(boxes.chunk[run[0]]): self._ranges_of(boxes.take(run)) for run in runs(boxes.chunk)
         }
 
     def _ranges_of(self, boxes: Boxes) -> tuple[Any, Any]:
@@ -240,6 +276,17 @@ class Receive(Intake):
         pieces, _ = blocks.merged().spelled_out()
         order = np.argsort(pieces.local.base, kind="stable")
         return uint64_array(pieces.local.base[order], ""), uint64_array(pieces.length[order], "")
+
+
+def _plan(layout: Layout, key: str, boxes: Boxes, holdings: tuple[bytes, ...]) -> _Round:
+    """The round that brings what these senders hold of `boxes`, which `key` stands for."""
+    corners = [np.frombuffer(zlib.decompress(one), np.int64) for one in holdings]
+    pairs = [(start, stop) for start, stop in (c.reshape(2, -1, layout.axes) for c in corners)]
+    shares, rest = _boxes.share(boxes, layout.itemsizes, pairs)
+    if len(rest.tensor):
+        boxes = _boxes.join(shares)
+    key = hashlib.sha256(key.encode() + boxes.encode()).hexdigest()[:32]
+    return _Round(key, boxes, set(np.unique(boxes.chunk).tolist()), shares, rest)
 
 
 @contextlib.contextmanager

@@ -133,7 +133,7 @@ class _Pipeline:
         """Until the replica that reads from `member` has no more need of it."""
         for other in [one for one in self.members if one.place > member.place]:
             await asyncio.wait([other.settled])
-            if other.has_it:
+            if other.is_served:
                 return
 
 
@@ -142,6 +142,7 @@ class _Delivery:
 
     def __init__(self, send: Send, peer: Peer) -> None:
         self._send, self._rank, self.link = send, send.rank, Link(peer, send.rank.patience)
+        self.is_served = False  # it has the version, or all of it that this rank holds
         self.has_it = self.has_left = False
         self.error: Error | None = None
         self.refusal: InvalidError | None = None
@@ -160,13 +161,13 @@ class _Delivery:
                 if not await group.wait(group.start(self._deliver()), timeout=self._send.time_left):
                     raise TimedOutError(f"timed out waiting for {self._waits_for}")
         except Exception as error:
-            self.error = None if self.has_it else self.refusal or as_error(error)
+            self.error = None if self.is_served else self.refusal or as_error(error)
         finally:
             for future in self.answered, self.compared, self.settled:
                 _resolve(future)
-            if self._is_present and not self.has_it:
+            if self._is_present and not self.is_served:
                 await self._abort()
-        if self._is_present and self.has_it and self._pipeline:
+        if self._is_present and self.is_served and self._pipeline:
             await self._pipeline.wait_for_next(self)
             self.has_left = True
             with contextlib.suppress(Error):
@@ -207,11 +208,9 @@ class _Delivery:
             self.contact = [status["address"], status["name"], update["attempt"]]
             self._pipeline, self._waits_for = pipeline, "it to have the whole version"
             await pipeline.join(self)
-            terms = {"before": pipeline.before(self), "is_relayed": pipeline.size > 1}
-            offer = Offer(
-                terms | {"priority": send.priority, "ranks": self._rank.mesh_size}, holding
-            )
-            await self._take_part(watch, group, update, offer)
+            terms: Record = {"before": pipeline.before(self), "is_relayed": pipeline.size > 1}
+            terms |= {"priority": send.priority, "ranks": self._rank.mesh_size}
+            await self._take_part(watch, group, update, terms, holding)
 
     def _expected(self, status: Record) -> Record | None:
         if status.get("id") != self._board:
@@ -233,15 +232,16 @@ class _Delivery:
         """Returns the peer's update, or None if it has the version without this sender."""
 
         def is_open(status: Record) -> Record | None:
-            update = self._expected(status)
+            update, other = self._expected(status), status["update"]
+            instead = f", but it expects {other['version']}" if other and not update else ""
+            self._waits_for = f"it to expect version {self._send.version}{instead}"
             return update if update and not update["is_complete"] else None
 
-        self._waits_for = f"it to expect version {self._send.version}"
         await self._until(watch, lambda status: is_open(status) or self._holds(status), ENDLESS)
         await self._until(watch, is_open, min(_LATE_EXPECT, self._send.time_left / 2))
         if update := is_open(status := watch.record):
             return update
-        self.has_it = True
+        self.is_served = self.has_it = True
         if latest := self._expected(status) or status["ended"]:  # it will wait for us next time
             card = status["tray"], latest["attempt"], random_id(), self._rank.status.id, 0
             await _desk.leave_card(self.link, *card, wakes=False)
@@ -250,23 +250,26 @@ class _Delivery:
     async def _refuse(self, watch: Watch, group: Group) -> None:
         await self._until(watch, self._expected, _LATE_EXPECT)
         if update := self._expected(watch.record):
-            offer = Offer({"refusal": str(self.refusal), "name": self._rank.engine.name}, b"")
-            await self._take_part(watch, group, update, offer)
+            await self._take_part(watch, group, update, {"refusal": str(self.refusal)}, b"")
 
-    async def _take_part(self, watch: Watch, group: Group, update: Record, offer: Offer) -> None:
+    async def _take_part(
+        self, watch: Watch, group: Group, update: Record, terms: Record, holding: bytes
+    ) -> None:
         """The peer's board alone says how the update has gone."""
-        attempt, record = update["attempt"], offer.encode()
+        attempt = update["attempt"]
+        record = Offer(terms | {"name": self._rank.engine.name}, holding).encode()
         card = watch.record["tray"], attempt, self._visit, self._rank.status.id, len(record)
         knocking = group.start(_desk.knock(self.link, *card))
         visit, offering, pushing = str(self._visit), None, None
         while (now := self._expected(watch.record)) and now["attempt"] == attempt:
-            if now["is_complete"]:
+            if now["is_complete"] or self._visit in now["served"]:
+                self.has_it = now["is_complete"]
                 break
             if not offering and visit in now["visits"]:
                 knocking.cancel()
                 offering = group.start(self._offer(record, now["visits"][visit]))
             if not pushing and visit in now["orders"]:
-                pushing = group.start(self._push(now, offer.terms["is_relayed"]))
+                pushing = group.start(self._push(now, terms["is_relayed"]))
             await watch.next()
         else:
             self._is_present, ended = False, watch.record["ended"]
@@ -274,7 +277,8 @@ class _Delivery:
                 raise RevokedError("it has gone on to another update")
             if ended["attempt"] == attempt and ended["status"]:
                 raise error_of(ended["status"], f"it says: {ended['message']}")
-        self.has_it = True
+            self.has_it = True
+        self.is_served = True
         _resolve(self.settled)
         if pushing:
             await asyncio.wait([pushing], timeout=LINGER)  # for its last acknowledgements
@@ -304,7 +308,7 @@ class _Delivery:
         async def push(chunk: int) -> None:
             # The update has ended there, or tensors overlap and it has had those bytes already.
             with contextlib.suppress(RevokedError):
-                await mover.move(chunk, chunk_request(update["attempt"], chunk))
+                await mover.move(chunk, chunk_request(update["attempt"], update["round"], chunk))
 
         async with Group() as group:
             for chunk in sorted(chunk_set(update["wanted"]).intersection(route.chunks)):

@@ -9,14 +9,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import secrets
 import sys
 import threading
 import time
 import types
-import weakref
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -32,8 +30,6 @@ if TYPE_CHECKING:
     from pyxfer._peer import Peer
 
 ENDLESS = 1e8  # seconds, for the parts of an update: the update has the deadline
-
-_log = logging.getLogger("pyxfer")
 
 Future = asyncio.Future[Any]
 
@@ -124,9 +120,9 @@ class Work:
         self.totals = {"bytes": 0, "pieces": 0, "retries": 0}
         self.transports: set[str] = set()
         self.first_byte = self.ended = 0.0
+        self.is_ending = False  # set before others can see its outcome
         self.has_succeeded = False  # from then on, giving up only cuts the farewells short
         self.error: Error | None = None
-        self.is_awaited: Callable[[], object] = lambda: True
         self.outcome = Job(lambda: None)
         self._claim = threading.Lock()  # whoever has it ends the update
         self._is_cancelled = False
@@ -176,11 +172,11 @@ class Work:
             self.totals[key] += stats[key]
 
     def start(self, handle: Handle) -> None:
-        """`handle` gets an arrival that nobody sends to. Revoking that wakes all who wait.
+        """`handle` gets an arrival that nobody sends to. Ending that wakes all who wait, and
+        puts a failure into the engine's counters and its log.
 
         Call `cancel` if this raises.
         """
-        self.is_awaited = weakref.ref(handle)
         self._signal = signal = self.engine.expect(random_id(), timeout=ENDLESS)
         handle._engine, handle._connection, handle._work = self.engine, None, self
         handle._handle, handle._key, handle._status = signal._handle, None, PENDING
@@ -213,15 +209,19 @@ class Work:
             failure = self.gives_up(f"the update was {word}")
         if failure and not self.has_succeeded:
             self.error = as_error(failure)
-        try:
+        self.is_ending = True
+        with contextlib.ExitStack() as stack:  # each runs, in reverse, whatever the others raise
+            stack.callback(self.outcome.run)
+            stack.callback(self._end_signal)
             self.end()
-        finally:
-            self.ended = time.monotonic()
-            self.outcome.run()
-            if self._signal:
-                self._signal.revoke()
-        if self.error and not (self.is_awaited() or self._is_cancelled or self.engine._core.closed):
-            _log.warning("an update of weights that nobody waited for failed: %s", self.error)
+
+    def _end_signal(self) -> None:
+        self.ended = time.monotonic()
+        if self._signal:
+            if self.error:
+                why = f"an update of weights: {self.error}".encode(errors="replace")
+                lib.pyxfer_fail(self._signal._handle, _native.status_of(self.error), why)
+            self._signal.revoke()
 
     def start_cancel(self) -> None:
         self._is_cancelled = True
@@ -276,6 +276,8 @@ class Handle(_Operation):
     def done(self) -> bool:
         if self._engine._core.closed:  # which ends the signal a moment before the update
             self._work.cancel()
+        elif self._work.ended:  # and so does the update, so that the counters are up to date
+            self._work.outcome.wait()
         if self._work.outcome.done:
             self._status = _native.status_of(self._work.error) if self._work.error else 0
         return self._work.outcome.done
