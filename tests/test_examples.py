@@ -20,6 +20,17 @@ def run(*arguments, transport=""):
     return done.stdout
 
 
+@pytest.fixture(scope="module")
+def model():
+    """The examples' model, which a machine that has it already needs no network for."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the model hub: {error}")
+
+
 @pytest.mark.parametrize(("allowed", "used"), [("", "shm"), ("tcp", "tcp")])
 def test_demo(allowed, used):
     printed = run("-m", "pyxfer", "demo", transport=allowed)
@@ -27,7 +38,7 @@ def test_demo(allowed, used):
 
 
 @pytest.mark.timeout(600)  # the first run downloads the model
-def test_a_real_models_tokens_match(transport):
+def test_a_real_models_tokens_match(model, transport):
     printed = run(ROOT / "examples/disaggregated_llm.py", transport=transport)
     assert f"over {transport}." in printed
     # Only the KV cache can have told the decoder this name.
@@ -43,7 +54,7 @@ def test_a_real_models_tokens_match_on_a_gpu(transport):
 
 
 @pytest.mark.timeout(600)
-def test_weights_reach_every_worker():
+def test_weights_reach_every_worker(model):
     printed = run(ROOT / "examples/weight_sync.py", "--workers", "2", "--steps", "2")
     assert printed.count("2 of 2 answer as the trainer does") == 2
     changes = [float(change) for change in re.findall(r"moved the logits by (.*?);", printed)]
