@@ -170,8 +170,14 @@ def test_trainer_ranks_may_send_in_turn_and_replicas_still_relay(make, monkeypat
 def test_a_follower_whose_senders_came_in_another_order_does_not_mix_up_their_parts(
     make, monkeypatch
 ):
+    async def push_late(*arguments, push=_send._Delivery._push):
+        await asyncio.sleep(SETTLE)  # so that the head lacks what the follower would read
+        await push(*arguments)
+
+    monkeypatch.setattr(_send._Delivery, "_push", push_late)
     monkeypatch.setattr(_send, "_LINE_UP", PATIENCE)
-    monkeypatch.setattr(_receive, "_MISSING_SENDERS", 0)
+    for name in "_UNKNOWN_SENDERS", "_MISSING_SENDERS":
+        monkeypatch.setattr(_receive, name, 0)
     full = model(1, w=(64, 64))["w"]
     halves = [make({"w": full[at : at + 32]}, shards={"w": (at, full.shape)}) for at in (0, 32)]
     head, follower, *others = replicas = [make(model(2, w=(64, 64))) for _ in range(4)]

@@ -11,6 +11,7 @@ import numpy as np
 
 import pyxfer
 from harness import PATIENCE
+from pyxfer._weights import _receive
 
 FLOATS = ["float32", "bfloat16", "float16", "float64", "float8_e4m3fn"]
 OTHERS = ["int64", "uint8", "bool", "int16", "complex64"]
@@ -155,7 +156,7 @@ def open_ranks(here, seed, roles, device, settings):
     return [rank.engine.address for rank in ranks]
 
 
-def send(here, addresses, version):
+def send(here, addresses, version, in_turn):
     """Returns each rank's statistics."""
     sendings = []
     for rank in here.trainer:
@@ -164,10 +165,12 @@ def send(here, addresses, version):
         rank.peers = getattr(rank, "peers", None) or [*map(rank.engine.connect, addresses)]
     for rank in here.trainer:
         sendings.append(rank.weights.send(rank.peers, version=version))
+        assert not in_turn or sendings[-1].wait()
     return [sending.wait() and sending.stats() for sending in sendings]
 
 
-def receive(here, version):
+def receive(here, version, in_turn):
+    _receive._KNOWN_SENDERS = _receive._MISSING_SENDERS = 0 if in_turn else 1
     for arrival in [rank.weights.expect(version) for rank in here.replicas]:
         arrival.wait()
     for rank in here.replicas:
@@ -191,8 +194,9 @@ def run(seed, first, second, device, settings):
         addresses = second.call(open_ranks, seed, ["replicas"], device, settings)
         first.result()
         for version in 1, 2:
-            second.start(receive, version)
-            first.start(send, addresses, version)
+            in_turn = version == 2 and seed % 4 < 2
+            second.start(receive, version, in_turn)
+            first.start(send, addresses, version, in_turn)
             held, sent = second.result(), first.result()
             assert sum(one["bytes"] for one in sent) <= held, (
                 f"seed {seed}: something was sent twice"
