@@ -133,7 +133,7 @@ def test_an_update_with_a_hole_names_it_and_leaves_no_version(make, monkeypatch)
     replica = make(model(2, a=(64, 48)), version=1)
     peers = half.to(replica)
     arrival, sending = replica.expect(2, timeout=4), half.send(peers, 2)
-    assert sending.wait() and sending.lacking == peers and replica.version is None
+    assert sending.wait() and replica.version is None
     with pytest.raises(pyxfer.TimedOutError, match="none has all of 'a'"):
         arrival.wait()
     assert replica.version is None
@@ -157,10 +157,10 @@ def test_trainer_ranks_may_send_in_turn_and_replicas_still_relay(make, monkeypat
             assert not any(arrival.done() for arrival in arrivals)
             (sending := trainer.send(trainer.to(*replicas), version)).wait()
             sent += sending.stats()["bytes"]
+            assert not sending.lacking
             if trainer is not trainers[-1]:
-                assert len(sending.lacking) == 3
                 assert {one.version for one in replicas} == {version - 1 if staged else None}
-        assert sent == full.nbytes // 2 and not sending.lacking
+        assert sent == full.nbytes // 2
         for replica in replicas:
             assert (replica.commit() if staged else replica.version) == version
             assert np.array_equal(replica.state["w"], full.astype(np.float16))

@@ -61,7 +61,7 @@ class Send(Work):
         self._verdicts: dict[tuple[int, int], bool] = {}
 
     def lacking(self) -> list[Peer]:
-        return [one.link.peer for one in self.deliveries if not one.has_it]
+        return [one.link.peer for one in self.deliveries if not one.is_served]
 
     async def run(self) -> None:
         async with Group() as group:
@@ -143,7 +143,7 @@ class _Delivery:
     def __init__(self, send: Send, peer: Peer) -> None:
         self._send, self._rank, self.link = send, send.rank, Link(peer, send.rank.patience)
         self.is_served = False  # it has the version, or all of it that this rank holds
-        self.has_it = self.has_left = False
+        self.has_left = False
         self.error: Error | None = None
         self.refusal: InvalidError | None = None
         self._visit, self._is_present = random_id(), False  # a request, and whether it is open
@@ -241,7 +241,7 @@ class _Delivery:
         await self._until(watch, is_open, min(_LATE_EXPECT, self._send.time_left / 2))
         if update := is_open(status := watch.record):
             return update
-        self.is_served = self.has_it = True
+        self.is_served = True
         if latest := self._expected(status) or status["ended"]:  # it will wait for us next time
             card = status["tray"], latest["attempt"], random_id(), self._rank.status.id, 0
             await _desk.leave_card(self.link, *card, wakes=False)
@@ -263,7 +263,6 @@ class _Delivery:
         visit, offering, pushing = str(self._visit), None, None
         while (now := self._expected(watch.record)) and now["attempt"] == attempt:
             if now["is_complete"] or self._visit in now["served"]:
-                self.has_it = now["is_complete"]
                 break
             if not offering and visit in now["visits"]:
                 knocking.cancel()
@@ -277,7 +276,6 @@ class _Delivery:
                 raise RevokedError("it has gone on to another update")
             if ended["attempt"] == attempt and ended["status"]:
                 raise error_of(ended["status"], f"it says: {ended['message']}")
-            self.has_it = True
         self.is_served = True
         _resolve(self.settled)
         if pushing:

@@ -314,7 +314,7 @@ class Sending(Outgoing):
 
     @property
     def lacking(self) -> list[Peer]:
-        """The peers that are not known to have the version, so far."""
+        """The peers that this send has not served, so far."""
         return self._lacking()
 
 
