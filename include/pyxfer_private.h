@@ -19,7 +19,7 @@
  * the pieces becomes the transfer's status. */
 pyxfer_status pyxfer_supply(pyxfer_transfer *transfer, const pyxfer_grid *grid, int is_last);
 
-/* These start to end a transfer with this failure, or to revoke an arrival, and do not wait. */
+/* These start to end a transfer or an arrival with this failure, or as revoked, and do not wait. */
 pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const char *why);
 pyxfer_status pyxfer_start_revoke(pyxfer_transfer *arrival);
 

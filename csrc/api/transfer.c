@@ -335,11 +335,15 @@ pyxfer_status pyxfer_cancel(pyxfer_transfer *transfer)
 pyxfer_status pyxfer_fail(pyxfer_transfer *transfer, pyxfer_status status, const char *why)
 {
     CALL_REQUIRE(engine_of(transfer), why);
-    if (transfer->is_arrival || status <= PYXFER_PENDING || status > PYXFER_CLOSED)
-        return call_invalid("only an outgoing transfer can be failed, and only with a failure");
+    if (status <= PYXFER_PENDING || status > PYXFER_CLOSED)
+        return call_invalid("the status is not a failure");
     struct error failure;
     error_set(&failure, status, "%s", why);
-    if (transfer->status == PYXFER_PENDING)
+    if (transfer->status != PYXFER_PENDING)
+        return PYXFER_OK;
+    if (transfer->is_arrival)
+        arrival_fail(transfer, &failure);
+    else
         transfer_cancel(transfer, &failure);
     return PYXFER_OK;
 }

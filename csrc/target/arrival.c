@@ -328,15 +328,19 @@ static void set_revoked(struct error *why, struct request_id request)
     error_set(why, PYXFER_REVOKED, "request %s was revoked", request_label(request).text);
 }
 
+void arrival_fail(struct pyxfer_transfer *handle, const struct error *why)
+{
+    struct domain *domain = handle->domain;
+    domain_lock(domain);
+    end_now(CONTAINER_OF(handle, struct arrival, handle), why);
+    domain_unlock(domain);
+}
+
 void arrival_revoke(struct pyxfer_transfer *handle)
 {
-    struct arrival *arrival = CONTAINER_OF(handle, struct arrival, handle);
-    struct domain *domain = handle->domain;
     struct error why;
-    set_revoked(&why, arrival->request.id);
-    domain_lock(domain);
-    end_now(arrival, &why);
-    domain_unlock(domain);
+    set_revoked(&why, CONTAINER_OF(handle, struct arrival, handle)->request.id);
+    arrival_fail(handle, &why);
 }
 
 pyxfer_status arrival_decline(struct target *target, const char *text, struct error *error)

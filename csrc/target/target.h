@@ -35,8 +35,9 @@ pyxfer_status arrival_expect(struct target *target, const pyxfer_request *reques
                              struct pyxfer_transfer **handle, struct error *error);
 pyxfer_status arrival_decline(struct target *target, const char *text, struct error *error);
 uint64_t arrival_bytes(const struct pyxfer_transfer *handle);
-/* It completes as soon as it is fenced. */
+/* After either, it completes as soon as it is fenced. */
 void arrival_revoke(struct pyxfer_transfer *handle);
+void arrival_fail(struct pyxfer_transfer *handle, const struct error *why);
 
 /* Revokes a region whose transports' keys have changed, and announces it again under its key. */
 void target_renew_region(struct target *target, const struct region *region);
