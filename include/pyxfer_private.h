@@ -11,6 +11,7 @@
 #define PYXFER_PIECES_LATER 536870912 /* see pyxfer_supply() */
 #define PYXFER_UNCOUNTED 1073741824   /* not held to `max_pending`, nor counted in `errors` */
 
+/* With PYXFER_LENIENT, the deadline also moves on while any such transfer to that peer does. */
 #define PYXFER_LENIENT_MAX_NOTIFICATION 1073741824
 #define PYXFER_LENIENT_MAX_PENDING 1048576
 

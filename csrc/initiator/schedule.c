@@ -352,6 +352,8 @@ void schedule_complete(struct outgoing_rail *rail, struct slice *slice, const st
         slice->needs_flush || (!transfer->writes && rail_transport(&rail->rail)->sends_references);
     transfer->commit_flags |= slice->needs_flush ? COMMIT_FLUSHES : 0;
     transfer->bytes_left -= bytes;
+    if (bytes && transfer->flags & PYXFER_LENIENT)
+        session->scheduler.last_progress = clock_now();
     free(slice);
     if (failure)
         transfer_end(transfer, failure);

@@ -47,6 +47,7 @@ struct scheduler {
     struct list held;       /* transfers that wait for those */
     struct list unfenced; /* failover.c: slices of failed rails that the target has yet to close */
     uint64_t turns;
+    int64_t last_progress; /* when a slice of a transfer with PYXFER_LENIENT last succeeded */
     int64_t quickest[MAX_TRANSPORTS]; /* of its slices; 0 before the first */
     int64_t slowest;                  /* of its last few on a network */
 };

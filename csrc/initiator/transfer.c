@@ -474,10 +474,20 @@ static void time_out(struct transfer *transfer)
     transfer_end(transfer, &why);
 }
 
+/* NIXL's callers know of no deadline, and queue as much as they like for a slow link. */
+static void extend_while_moving(struct transfer *transfer)
+{
+    struct pyxfer_transfer *handle = &transfer->handle;
+    if (transfer->flags & PYXFER_LENIENT && transfer->session && !handle->error.status)
+        handle->deadline = MAX(handle->deadline, transfer->session->scheduler.last_progress +
+                                                     transfer->peer->context->settings.timeout);
+}
+
 static void timer_fired(struct timer *timer)
 {
     struct transfer *transfer = CONTAINER_OF(timer, struct transfer, handle.timer);
     struct pyxfer_transfer *handle = &transfer->handle;
+    extend_while_moving(transfer);
     if (handle_is_completing(handle)) {
         /* Again later, as a slice may be on its way to the NIC even now. */
         timer_set(handle->domain, timer, clock_now() + DRAIN_TIME);

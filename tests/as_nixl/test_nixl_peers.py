@@ -1,5 +1,7 @@
 """Metadata, secrets, notifications, and peers that fail."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -110,6 +112,17 @@ def test_a_deadline_raises_what_sglang_expects(make_side, make_child, monkeypatc
     a.agent.add_remote_agent(far.metadata)
     with pytest.raises(nixlBind.nixlRemoteDisconnectError, match="timed out"):
         a.run(a.make("READ", far))
+
+
+def test_a_transfer_outlasts_the_timeout_while_bytes_move(make_side, monkeypatch, transport):
+    monkeypatch.setenv("PYXFER_TIMEOUT", "1")
+    a, b = make_side("a"), make_side("b")
+    a.offer()
+    a.agent.add_remote_agent(b.offer())
+    handles = [a.make("WRITE", b, nbytes=8 * MIB, times=100_000) for _ in range(2)]
+    assert [a.agent.transfer(handle) for handle in handles] == ["PROC"] * 2
+    time.sleep(2.5)
+    assert [a.agent.check_xfer_state(handle) for handle in handles] == ["PROC"] * 2
 
 
 @pytest.mark.parametrize("name", [" spaced ", "a%20b", "名前\n", "x" * 255])

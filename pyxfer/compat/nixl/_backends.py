@@ -65,12 +65,8 @@ def hand_over(agent: Any, config: nixl_agent_config) -> None:
     real = api.nixl_agent(
         agent.name, api.nixl_agent_config(*flags, config.num_threads, config.backends, mode)
     )
-    for name in dir(real):
-        if (
-            not name.startswith("_")
-            and name != "get_serialized_descs"
-            and name != "deserialize_descs"
-        ):
+    for name in set(dir(real)) - {"get_serialized_descs", "deserialize_descs"}:  # those pickle
+        if not name.startswith("_"):
             member = getattr(real, name)
             setattr(agent, name, _passing_on(member, api) if callable(member) else member)
 
