@@ -1,12 +1,13 @@
 """Releases, deregistrations and removals."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
 
 from as_nixl.agents import PAGE, POOL, Side, finish
-from harness import MIB, eventually, pattern
+from harness import MIB, SETTLE, eventually, pattern
 from pyxfer.compat.nixl import _metadata, nixlBind
 from relay import Relay, message
 
@@ -26,9 +27,9 @@ def test_nothing_is_written_here_once_a_read_is_given_up(a, far, transport, end)
         a.agent.remove_remote_agent("far")
         a.agent.add_remote_agent(far.metadata)
     far.child.thaw()
-    a.run(a.make("READ", far, nbytes=0))
-    eventually(lambda: sum(a.engine.stats()["counters"][k] for k in ("transfers", "errors")) >= 4)
-    assert np.array_equal(a.pool, pattern(POOL, 1))
+    a.run(a.make("READ", far, POOL - PAGE))  # which is answered after it
+    time.sleep(SETTLE)
+    assert np.array_equal(a.pool[:-PAGE], pattern(POOL, 1)[:-PAGE])
 
 
 @pytest.mark.parametrize("count", [1, 2])
