@@ -31,7 +31,9 @@ def fastest(results, op):
     for result in results:
         engine = result["engine"]
         # memcpy needs both pools in one address space, so it is no limit between processes.
-        if result["status"] == "ok" and result["op"] == op and "memcpy" not in engine:
+        # vmsplice holds the caller's pages after a transfer is final, which no engine may.
+        is_fair = "memcpy" not in engine and "splice" not in engine
+        if result["status"] == "ok" and result["op"] == op and is_fair:
             series = next(prefix for prefix, _, _ in SERIES if engine.startswith(prefix))
             key = "tcp" if "tcp" in engine else "local", result["workload"], series
             best[key] = min(best.get(key, result), result, key=lambda each: each["p50_us"])
