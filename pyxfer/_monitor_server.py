@@ -8,6 +8,7 @@ names in a memfd, which others can read through /proc when it is frozen.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import json
 import logging
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from pyxfer._exporter import Exporter
 
 _log = logging.getLogger("pyxfer")
+# Pythons that were built for an old glibc, as conda's are, have no os.memfd_create.
+_memfd_create, _MFD_CLOEXEC = ctypes.CDLL(None, use_errno=True).memfd_create, 1
 
 _lock = threading.RLock()  # the collector may close an engine inside any locked section
 _server: _Server | None = None
@@ -84,7 +87,11 @@ class _Server:
         # Both names have it, so a reader can tell that it has found the right process.
         tag = os.urandom(8).hex()
         # No Python runs between the two calls, so Ctrl-C cannot leak the descriptor.
-        [self.card] = map(io.FileIO, map(os.memfd_create, [f"pyxfer-card-{tag}"]), ["w"])
+        made = map(_memfd_create, [f"pyxfer-card-{tag}".encode()], [_MFD_CLOEXEC])
+        try:
+            [self.card] = map(io.FileIO, made, ["w"])
+        except ValueError:  # it gave -1
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
         self.write_card()
         self.socket.bind(f"\0{_monitor.prefix()}{os.getpid()}-{self.card.fileno()}-{tag}")
         self.socket.settimeout(None)

@@ -188,3 +188,12 @@ def test_exit_with_work_in_flight_both_ways(engine, node, peer, transport, direc
     with pytest.raises((pyxfer.PeerLostError, pyxfer.RevokedError)):
         incoming.wait(PATIENCE)
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_an_engine_opens_on_a_python_without_memfd_create(make_child):
+    def open_engine(here):
+        vars(os).pop("memfd_create", None)
+        with pyxfer.Engine("conda") as engine:
+            return engine.name
+
+    assert make_child().call(open_engine) == "conda"
