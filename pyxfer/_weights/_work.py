@@ -266,6 +266,7 @@ class Handle(_Operation):
     def wait(self, timeout: float | None = None) -> bool:
         if self._work.is_inherited:
             raise ClosedError("the update belongs to the parent of this process")
+        self.done()  # `wait_any` hears of the end a moment before the outcome is set
         step = self._work.outcome.wait
         if _native.wait(lambda seconds: 0 if step(seconds) else PENDING, timeout) == PENDING:
             return False
