@@ -103,9 +103,12 @@ def test_refused_callers_are_counted_by_reason(make_engine):
     host, _, port = engine.address.rpartition(":")
     with socket.create_connection((host, int(port))) as health_probe:
         health_probe.sendall(b"GET /healthz HTTP/1.1\r\nHost: decode\r\n\r\n")
-        name, counts = "pyxfer_engine_refused_handshakes_total", {"wrong_secret": 3}
-        eventually(lambda: series(engine, name, "reason") == counts | {"other_protocol": 1})
-    assert "decode refused handshakes wrong_secret: 3, other_protocol: 1" in screen(engine)
+        eventually(lambda: engine.stats()["refused_handshakes"]["other_protocol"])
+    wrong = engine.stats()["refused_handshakes"]["wrong_secret"]
+    assert 3 <= wrong <= 6  # a connect() that is refused before it waits tries once more
+    counts = series(engine, "pyxfer_engine_refused_handshakes_total", "reason")
+    assert counts == {"wrong_secret": wrong, "other_protocol": 1}
+    assert f"decode refused handshakes wrong_secret: {wrong}, other_protocol: 1" in screen(engine)
 
 
 def test_grants_and_transfers_say_what_they_wait_for(make_engine, stack):
