@@ -1,4 +1,4 @@
-"""Variables and addresses, as Mooncake's users write them."""
+"""Variables, addresses and messages, as the stand-ins' users write them."""
 
 import os
 
@@ -28,3 +28,7 @@ def split_address(text: str, *, needs_port: bool = False) -> tuple[str, int | No
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else bytes(memoryview(text))

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyxfer
 from pyxfer._native import ffi
-from pyxfer.compat.mooncake import _sleep, _types
+from pyxfer.compat._text import as_bytes
+from pyxfer.compat.mooncake import _sleep
 from pyxfer.compat.mooncake._base import Base, coded
 from pyxfer.compat.mooncake._batches import MalformedError, Numbers, words
 
@@ -120,7 +121,7 @@ class Regions(Base):
     @coded(-1)
     def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
         """Copy to host memory of this process."""
-        data = _types.as_bytes(data)
+        data = as_bytes(data)
         address, length = words([address, length])
         if length > len(data) or (length and not address):
             raise MalformedError(f"cannot copy {length} of {len(data)} bytes to {address:#x}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pyxfer
 from pyxfer.compat._config import log
+from pyxfer.compat._text import as_bytes
 
 _NOTIFY = struct.Struct("<4sI")  # a mark and the name's length; the name and the message follow
 _MARK = b"\0MC1"
@@ -23,10 +24,6 @@ class TransferOpcode(enum.Enum):
 class TransferNotify:
     name: str = ""
     msg: str = ""
-
-
-def as_bytes(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else bytes(memoryview(text))
 
 
 def pack(notify: TransferNotify) -> bytes:

@@ -11,11 +11,12 @@ import numpy
 
 import pyxfer
 from pyxfer.compat._config import log
+from pyxfer.compat._text import as_bytes
 from pyxfer.compat.nixl import _backends, _files, _handles, _lists, _metadata, _opening, _settings
 from pyxfer.compat.nixl import _errors as errors
 from pyxfer.compat.nixl._backends import NETWORK, SERVED, nixlAgent
 from pyxfer.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
-from pyxfer.compat.nixl._lists import as_bytes, nixlRegDList, nixlXferDList, require_list
+from pyxfer.compat.nixl._lists import nixlRegDList, nixlXferDList, require_list
 from pyxfer.compat.nixl._metadata import Contact, Metadata
 from pyxfer.compat.nixl._registry import Registry
 from pyxfer.compat.nixl._remotes import Remote, Remotes

@@ -12,8 +12,8 @@ from pyxfer import _native
 from pyxfer._arrays import check_same_count, uint64_array
 from pyxfer._native import NULL, PENDING, ffi, lib
 from pyxfer._submit import READ, WRITE, Batch, Piece, picked_batch
+from pyxfer.compat._text import as_bytes
 from pyxfer.compat.nixl import _errors as errors
-from pyxfer.compat.nixl._lists import as_bytes
 from pyxfer.compat.nixl._metadata import Snapshot
 from pyxfer.compat.nixl._registry import Registry
 from pyxfer.compat.nixl._remotes import Remote

@@ -13,6 +13,7 @@ import numpy
 
 from pyxfer._memory import is_tensor
 from pyxfer.compat._config import log
+from pyxfer.compat._text import as_bytes
 from pyxfer.compat.nixl._errors import nixlInvalidParamError, nixlMismatchError, nixlNotFoundError
 from pyxfer.compat.nixl._types import DRAM_SEG, MEMORY_TYPES, VRAM_SEG, nixl_mem_t
 
@@ -125,10 +126,6 @@ class nixlRegDList(_DescriptorList):
         trimmed = nixlXferDList(self._type, [])
         trimmed._words = self._words[:]
         return trimmed
-
-
-def as_bytes(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else bytes(memoryview(text))
 
 
 class _WrongForm(TypeError):

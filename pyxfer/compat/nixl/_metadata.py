@@ -9,8 +9,8 @@ from array import array
 from typing import Any, NamedTuple
 
 from pyxfer._native import check, ffi, lib
+from pyxfer.compat._text import as_bytes
 from pyxfer.compat.nixl._errors import nixlMismatchError
-from pyxfer.compat.nixl._lists import as_bytes
 
 #: A pyxfer_snapshot_entry, big-endian so that entries sort as bytes.
 ENTRY = struct.Struct(">5Q")
